@@ -72,7 +72,7 @@ def main() -> None:
 
     def without_input() -> float:
         """As many steps on batches that are already on the device, waiting only at the end."""
-        state, inputs = trainer.start({}, 0), jax.device_put(batches[:STRETCH], [trainer.batch_sharding] * STRETCH)
+        state, inputs = trainer.start({}, 0, 0), jax.device_put(batches[:STRETCH], [trainer.batch_sharding] * STRETCH)
         state, _ = jax.block_until_ready(trainer.step(state, inputs[0]))
         start = time.perf_counter()
         for batch in inputs:

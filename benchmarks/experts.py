@@ -14,7 +14,7 @@ ROUNDS = 7
 
 def passes(config: Config) -> Callable[[int], object]:
     trainer = trainer_for(config)
-    weights, gradients = trainer.start({}, 0).weights, jax.jit(trainer.gradients)
+    weights, gradients = trainer.start({}, 0, 0).weights, jax.jit(trainer.gradients)
     batches = [jax.device_put(random_batch(config, seed), trainer.batch_sharding) for seed in range(ROUNDS + 2)]
     return lambda number: jax.block_until_ready(gradients(weights, batches[number], 0))
 

@@ -15,13 +15,13 @@ from vmmoe_jax.config import Config, load_config
 from vmmoe_jax.kernels.grouped_matmul import Kernel
 from vmmoe_jax.model.blueprint import Blueprint
 from vmmoe_jax.model.rows import Window, pack
-from vmmoe_jax.train.batches import Batch, Concepts
+from vmmoe_jax.train.batches import Batch, Concepts, Targets
 from vmmoe_jax.train.flops import flops_per_concept, peak_flops
 from vmmoe_jax.train.mesh import place
 from vmmoe_jax.train.step import Trainer
 
 WIDTH = 768
-DEFAULT_HEADS = [f"model.{part}=true" for part in ("whiten", "copy_path", "rank_head")] + [
+DEFAULT_HEADS = [f"model.{part}=true" for part in ("whiten", "copy_path", "rank_head", "reranker", "sample_head")] + [
     "loss.squared=10",
     "loss.cosine=0",
 ]
@@ -33,8 +33,9 @@ def random_batch(config: Config, seed: int) -> Batch:
     vectors = np.random.default_rng(seed).standard_normal((rows * length + 1, WIDTH), np.float32).astype(np.float16)
     ids, negatives = np.arange(len(vectors), dtype=np.uint32), config.negatives
     packed, cells = pack([[Window(row * length, length)] for row in range(rows)], vectors, ids * 0, length=length)
-    targets = Concepts._make([vectors[cells + 1], ids[cells + 1]])
-    return Batch(packed, targets, Concepts._make([vectors[:negatives], ids[:negatives]]))
+    targets = Targets._make([vectors[cells + 1], ids[cells + 1], cells < 0, np.zeros(rows, np.int32)])
+    pools = Concepts._make([vectors[None, :negatives], ids[None, :negatives]])
+    return Batch._make([packed, targets, pools, np.uint32(0)])
 
 
 def trainer_for(
@@ -46,7 +47,7 @@ def trainer_for(
 
 
 def stepper(trainer: Trainer, batches: list[Batch]) -> Callable[[int], object]:
-    state, on_devices = trainer.start({}, 0), [jax.device_put(batch, trainer.batch_sharding) for batch in batches]
+    state, on_devices = trainer.start({}, 0, 0), [jax.device_put(batch, trainer.batch_sharding) for batch in batches]
 
     def step(number: int) -> None:
         nonlocal state

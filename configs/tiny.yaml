@@ -1,6 +1,6 @@
 # vmmoe train tiny --data DATA --out RUN
 # Seconds on one core. For tests and for trying a command, not for results.
-model: {width: 32, layers: 1, heads: 2, experts: 4, expert_width: 32}
+model: {width: 32, layers: 1, heads: 2, experts: 4, expert_width: 32, sample_width: 32}
 loss: {negatives: 64}
 train:
   steps: 40

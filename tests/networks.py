@@ -4,11 +4,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from data_prep.document import Role
 from vmmoe_jax.config import load_config
 from vmmoe_jax.kernels.placement import AUTO, AXES, Placement
 from vmmoe_jax.model.blueprint import Blueprint
 from vmmoe_jax.model.rows import Window, pack
-from vmmoe_jax.train.batches import Batch, Concepts
+from vmmoe_jax.train.batches import Batch, Concepts, Targets
 
 WIDTH = 12
 CONCEPTS = np.random.default_rng(0).normal(size=(400, WIDTH)).astype(np.float16)
@@ -37,11 +38,13 @@ def busy_weights(blueprint):
 
 
 def batch(layout, *, length, concepts=CONCEPTS):
-    """`layout` lists each row's windows as (start, length) in `concepts`."""
-    windows = [[Window(start, size, domain=start % 3 - 1) for start, size in row] for row in layout]
+    """`layout` lists each row's windows as (start, length) in `concepts`, and then True for one with an ending."""
+    windows = [[Window(start, size, start % 3 - 1, *ending) for start, size, *ending in row] for row in layout]
     ids = np.arange(len(concepts), dtype=np.uint32)
-    rows, cells = pack(windows, concepts, ids % 4, length=length)
-    return Batch(rows, Concepts(concepts[cells + 1], ids[cells + 1]), Concepts(concepts[-64:], ids[-64:]))
+    rows, cells = pack(windows, concepts, np.array([Role.CONTEXT, Role.PROMPT, Role.RESPONSE])[ids % 3], length=length)
+    after = cells + rows.predicting
+    targets = Targets(concepts[after], ids[after], after % 7 == 0, np.zeros(len(layout), np.int32))
+    return Batch(rows, targets, Concepts(concepts[None, -64:], ids[None, -64:]), np.uint32(0))
 
 
 def assert_trees_close(actual, expected, *, tolerance=2e-4):

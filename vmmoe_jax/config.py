@@ -1,6 +1,7 @@
 """A run's settings: frozen dataclasses, filled from a preset or YAML file and `key=value` overrides."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
@@ -22,6 +23,9 @@ from vmmoe_jax.settings import (
 
 Platform = Literal["cpu", "gpu", "tpu"]
 
+# What runs and bundles of format 1 are like, in the keys that they lack and whose defaults would change them.
+FORMAT_1 = {"model.reranker": False, "model.sample_head": False, "model.endings": False, "loss.clustering": 0.0}
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -32,16 +36,28 @@ class ModelConfig:
     top_k: Count = 2
     expert_width: Count = 256
     clusters: Count = 2
+    router: Literal["softmax", "xmoe"] = "softmax"
+    shared_expert: bool = False
+    mixers: tuple[Literal["attention", "mamba"], ...] = ("attention",)  # repeated over the layers
+    state_width: Count = 32
     max_window: Count = 256
+    positions: bool = True
+    segments: bool = True
     whiten: bool = True
     copy_path: bool = True
     rank_head: bool = True
+    reranker: bool = True
+    sample_head: bool = True
+    sample_width: Count = 384
+    endings: bool = True
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise UserError(f"model.heads={self.heads} does not divide model.width={self.width}")
         if 1 < self.experts < self.top_k:
             raise UserError(f"model.top_k={self.top_k} is more than model.experts={self.experts}")
+        if not self.mixers:
+            raise UserError("model.mixers needs at least one of attention and mamba, such as [mamba,attention]")
 
     @property
     def active_experts(self) -> int:
@@ -51,14 +67,28 @@ class ModelConfig:
     def cluster_count(self) -> int:
         return min(self.clusters, self.experts)
 
+    @property
+    def cluster_of_expert(self) -> list[int]:
+        """Neighbouring experts, in clusters whose sizes differ by one at most."""
+        return [expert * self.cluster_count // self.experts for expert in range(self.experts)]
+
+    @property
+    def reranks(self) -> bool:
+        return self.rank_head and self.reranker
+
 
 @dataclass(frozen=True)
 class LossConfig:
     squared: Weight = 10.0
     cosine: Weight = 0.0
     rank: Weight = 3.0
+    rerank: Weight = 1.0
+    sample: Weight = 1.0
+    end: Weight = 1.0
     balance: Weight = 0.01
     diversity: Weight = 0.01
+    clustering: Weight = 0.01
+    cluster_gap: Weight = 0.0
     negatives: Count = 1024
 
 
@@ -89,6 +119,11 @@ class TrainConfig:
     weight_decay: Weight = 0.1
     clip: Positive = 1.0
     dropout: Rate = 0.1
+    expert_dropout: Rate = 0.0
+    context_dropout: Rate = 0.0
+    context_noise: Weight = 0.0
+    own_predictions: Rate = 0.0
+    ending_share: Rate = 0.15
     domain_balance: Share = 0.0
     domain_weights: dict[str, Weight] = field(default_factory=dict, hash=False)
     tag_dropout: Share = 0.2
@@ -118,9 +153,15 @@ class Config:
     mesh: MeshConfig = field(default_factory=MeshConfig)
 
     def __post_init__(self) -> None:
-        longest = min(max(map(max, self.curriculum.windows)), self.train.row_length)
-        if longest > self.model.max_window:
+        if (longest := self.longest_window) > self.model.max_window:
             raise UserError(f"curriculum.windows reach {longest}, past model.max_window={self.model.max_window}")
+        sizes = Counter(self.model.cluster_of_expert).values()
+        if sum(size - int(self.train.expert_dropout * size) for size in sizes) < self.model.active_experts:
+            raise UserError(f"train.expert_dropout leaves fewer experts than model.top_k={self.model.top_k}")
+
+    @property
+    def longest_window(self) -> int:
+        return min(max(map(max, self.curriculum.windows)), self.train.row_length)
 
     @property
     def negatives(self) -> int:
@@ -144,6 +185,12 @@ class Config:
             section, name = key.split(".")
             values[section][name] = value
         return cls(**{section: sections[section](**values[section]) for section in sections})
+
+
+def stored_model_config(settings: Mapping[str, Any]) -> ModelConfig:
+    """From a bundle's record, of any format."""
+    given = FORMAT_1 | {f"model.{name}": value for name, value in settings.items()}
+    return Config.from_flat(given | {"train.row_length": 1}).model  # rows that fit any model's window
 
 
 def presets() -> list[str]:

@@ -45,6 +45,11 @@ def checked_settings(settings: Mapping[str, Any], kinds: Mapping[str, Any]) -> d
     return {key: _checked(key, value, kinds[key]) for key, value in settings.items()}
 
 
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """In words, over the keys of `before`. Empty if there are none."""
+    return "; ".join(f"{key} was {value}, not {after[key]}" for key, value in before.items() if value != after[key])
+
+
 def _checked(key: str, value: Any, kind: Any) -> Any:
     """`value` as the annotated `kind`, or an error that says what the key takes."""
     origin, arguments = get_origin(kind), get_args(kind)

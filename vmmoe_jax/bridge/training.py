@@ -31,6 +31,7 @@ from vmmoe_jax.bridge.trained import (
     read_weights,
     restore,
 )
+from vmmoe_jax.settings import differences
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +62,7 @@ def _as_begun(record: DecoderRecord, config: DecoderConfig, dataset: Dataset, ou
     """The data set that training began with, provided that today's command only carries it on."""
     before, after = asdict(record.config), asdict(config)
     free = (*_MAY_CHANGE, "steps") if config.steps > record.config.steps else _MAY_CHANGE
-    if keys := [key for key in before if before[key] != after[key] and key not in free]:
-        changed = "; ".join(f"{key} was {before[key]}, not {after[key]}" for key in keys)
+    if changed := differences({key: value for key, value in before.items() if key not in free}, after):
         raise UserError(f"{out} holds a decoder with other settings ({changed}): restore them, or change --out")
     record.space.require_same(dataset.space, ours=f"the decoder in {out}", theirs=f"the data set {dataset.path}")
     return Dataset(dataset.path, snapshot=record.snapshot)

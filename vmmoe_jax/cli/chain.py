@@ -81,6 +81,7 @@ def _judge(args: argparse.Namespace) -> Callable[[], "Judge"] | None:
         endpoint = EndpointJudge(args.judge, args.judge_url)
         return lambda: endpoint
 
+    @functools.cache
     def load() -> "Judge":
         from vmmoe_jax.bridge.judge_local import LocalJudge
 

@@ -45,6 +45,7 @@ def _vmmoe(*words: object) -> dict[str, Any]:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from vmmoe_jax import load
+    from vmmoe_jax.infer.prose import continue_text
 
     data, run, bundle = (args.folder.absolute() / name for name in ("data", "run", "bundle"))
     result: dict[str, Any] = {"folder": str(args.folder)}
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     result["evaluation"] = _vmmoe("evaluate", run, "--data", data, "--report", args.folder / REPORT)
     result["bundle"] = _vmmoe("inspect", bundle) if bundle.exists() else _vmmoe("export", run, "--out", bundle)
     model = load(bundle, data=data)
-    result["continuations"] = [generate.continue_text(model, text, steps=4, domain=tag) for tag, text in OPENINGS]
+    result["continuations"] = [continue_text(model, text, steps=4, domain=tag) for tag, text in OPENINGS]
     return result
 
 

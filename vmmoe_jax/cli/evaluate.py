@@ -7,13 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from data_prep.errors import UserError
 from vmmoe_jax.cli.chain import add_chain_arguments, open_chain, positive
+from vmmoe_jax.cli.options import add_sampling_arguments, sampling_options
 from vmmoe_jax.cli.text import printable, table
 from vmmoe_jax.evaluate import wording
+from vmmoe_jax.evaluate.generation_tables import generation_tables
 from vmmoe_jax.evaluate.wording import COLUMNS
 
 WIDTH = 100
 NAME_WIDTH = 28
+MAX_ROLLOUTS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--samples", metavar="N", type=positive, default=256, help="positions to decode (default: 256)")
     parser.add_argument("--save-vectors", metavar="DIR", type=Path, help="save those positions for `vmmoe decode`")
+    parser.add_argument(
+        "--rollouts",
+        metavar="N",
+        type=int,
+        default=32,
+        help="openings to continue in each domain; 0 skips (default: 32)",
+    )
+    add_sampling_arguments(parser)
     add_chain_arguments(parser, decoder=None)
 
 
@@ -36,11 +48,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from data_prep.splits import Split
     from vmmoe_jax.evaluate.chain import failure_noted
     from vmmoe_jax.evaluate.curves import curves_of
-    from vmmoe_jax.evaluate.evaluation import evaluate, evaluate_and_sample
+    from vmmoe_jax.evaluate.evaluation import evaluate_and_sample
+    from vmmoe_jax.evaluate.generation import GenerationTrial
     from vmmoe_jax.evaluate.handoff import Handoff, require_handoff_place
     from vmmoe_jax.infer.bank import DatasetBank
     from vmmoe_jax.infer.model import Model
 
+    sampling = sampling_options(args)
+    if not 0 <= args.rollouts <= MAX_ROLLOUTS:
+        raise UserError(f"--rollouts is a number from 0 to {MAX_ROLLOUTS:,}, not {args.rollouts}")
     if args.save_vectors:
         require_handoff_place(args.save_vectors)
     dataset, split, paths = Dataset(args.data), Split[args.split.upper()], named(args.models)
@@ -51,12 +67,19 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         bank = DatasetBank(dataset, training_only=True)
         chain = open_chain(args, dataset.space, dataset.statistics.typical_norm, lambda: bank)
     models = {name: Model.open(path) for name, path in paths.items()}
-    if not chain and not args.save_vectors:
-        return evaluate(models, dataset, split=split)
+    samples = args.samples if chain or args.save_vectors else 0
+    result, sample = evaluate_and_sample(models, dataset, split=split, samples=samples)
+    if args.rollouts:
+        decoder = chain.round_trip if chain and not chain.retrieved else None
+        judging = chain.judge if chain else None, max(args.judge_samples // len(result["domains"]), 1)
+        with failure_noted(result):
+            result["generation"] = GenerationTrial(dataset, split, args.rollouts, sampling, decoder, *judging).run(
+                models
+            )
+    if not samples:
+        return result
 
-    curves = {name: curves_of(path) for name, path in paths.items()}
-    result, sample = evaluate_and_sample(models, dataset, split=split, samples=args.samples)
-    handoff = Handoff(result, sample, curves)
+    handoff = Handoff(result, sample, {name: curves_of(path) for name, path in paths.items()})
     if args.save_vectors:
         with failure_noted(result):
             handoff.save(args.save_vectors)
@@ -79,7 +102,10 @@ def render(result: dict[str, Any]) -> str:
     sections = [(_label(title), section) for title, section in wording.sections_of(result)]
     scores = [row for title, section in sections for row in _score_rows(title, section)]
     pools = [_pool_row(title, section) for title, section in sections]
-    experts = [_expert_row(name, run["experts"], result["steps"][name]) for name, run in result["runs"].items()]
+    experts = [
+        [_label(name), f"{result['steps'][name]:,}", *wording.expert_cells(run["experts"]).values()]
+        for name, run in result["runs"].items()
+    ]
     notes = [f"{_label(domain)} is left out: it has {reason}." for domain, reason in result["left_out"].items()]
     notes += [
         f"{title}: {_label(name)} {wording.verdict(section, name)}"
@@ -88,11 +114,14 @@ def render(result: dict[str, Any]) -> str:
     ]
     parts = [
         table([f"{result['split']} split", "documents", "positions", "pool", "targets in training"], pools),
-        table(["model", "step", "expert entropy", "at most", "busiest expert"], experts),
+        table(["model", "step", *wording.expert_cells(result["experts"])], experts),
         table(["", *(f"{title} " for title in COLUMNS.values())], scores[:-1]),
         "Higher is better. * marks a difference whose 95% interval excludes zero.",
         "\n".join(map(_wrapped, notes)),
     ]
+    for part in generation_tables(result["generation"]) if "generation" in result else ():
+        rows = [[printable(label), *cells] for label, *cells in part.rows]
+        parts += [table([part.title, *part.headings], rows), _wrapped(part.note)]
     if text := result.get("text"):
         parts += [_contestants("as text", text, wording.TEXT_COLUMNS), _wrapped(wording.text_note(result))]
     if judge := result.get("judge"):
@@ -120,11 +149,6 @@ def _score_rows(title: str, section: dict[str, Any]) -> Iterator[list[str]]:
 def _pool_row(title: str, section: dict[str, Any]) -> list[str]:
     counts = [f"{section[key]:,}" if key in section else "" for key in ("documents", "positions", "pool_size")]
     return [title, *counts, f"{section['targets_in_training']:.1%}"]
-
-
-def _expert_row(name: str, experts: dict[str, Any], step: int) -> list[str]:
-    busiest = max(map(max, experts["load"]))
-    return [_label(name), f"{step:,}", f"{experts['entropy']:.2f}", f"{experts['max_entropy']:.2f}", f"{busiest:.0%}"]
 
 
 def _contestants(title: str, scores: dict[str, Any], columns: dict[str, tuple[str, int]]) -> str:

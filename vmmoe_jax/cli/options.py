@@ -3,6 +3,7 @@
 import argparse
 
 from vmmoe_jax.bridge.options import DecodeOptions
+from vmmoe_jax.infer.options import Sampling
 
 
 def add_decoder_arguments(parser: argparse.ArgumentParser, *, default: str | None) -> None:
@@ -20,3 +21,21 @@ def add_decoder_arguments(parser: argparse.ArgumentParser, *, default: str | Non
 
 def decode_options(args: argparse.Namespace) -> DecodeOptions:
     return DecodeOptions(rounds=args.rounds, beam=args.beam, batch_size=args.batch_size)
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--seed", metavar="S", type=int, default=0, help="for the samples (default: 0)")
+    for name, kind, meaning in (
+        ("temperature", float, "the scale of a sample's noise; 0 uses the mean head"),
+        ("guidance", float, "above 1, samples keep closer to their context"),
+        ("drafts", int, "samples a step, for the rank head to choose among"),
+    ):
+        described = f"{meaning} (default: %(default)s)"
+        group.add_argument(
+            f"--{name}", metavar=name[0].upper(), type=kind, default=getattr(Sampling, name), help=described
+        )
+
+
+def sampling_options(args: argparse.Namespace) -> Sampling:
+    return Sampling(args.temperature, args.guidance, args.drafts, args.seed)

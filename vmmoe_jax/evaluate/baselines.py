@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float32, Int
 
+from data_prep.statistics import Statistics
 from vmmoe_jax import metrics
 from vmmoe_jax.evaluate.linear import FEATURE_DECAYS, Moments, moving_average
 from vmmoe_jax.evaluate.pool import Pool
@@ -41,8 +42,8 @@ class Baselines:
 
     def __init__(self, moments: Moments) -> None:
         # The sample's own statistics: those of a data set that mixes domains make weaker baselines for each.
-        self._mean = moments.targets.mean.astype(np.float32)
-        self._whitening = whitening = {
+        self._statistics, self._mean = moments.targets, moments.targets.mean.astype(np.float32)
+        whitening = {
             shrinkage: np.eye(len(self._mean)) if shrinkage is None else moments.targets.whitening(shrinkage)
             for shrinkage in SHRINKAGES
         }
@@ -68,7 +69,7 @@ class Baselines:
     def _trial(self, pool: Pool, rows: Int[np.ndarray, " n"]) -> Callable[[Setting, str], np.ndarray]:
         """Gives a setting's figures for a metric at `rows`. Costly steps run when first needed, and only then."""
         average = cache(lambda decay: moving_average(pool.vectors, pool.lengths, decay)[rows])
-        scorer = cache(lambda shrinkage: self._scorer(pool, shrinkage))
+        scorer = cache(lambda shrinkage: cosine_scorer(pool.candidates, self._statistics, shrinkage))
 
         def predict(setting: Setting) -> Float32[np.ndarray, "n width"]:
             if setting.decay is not None:
@@ -91,14 +92,15 @@ class Baselines:
             setting, CLOSENESS_METRICS if metric in CLOSENESS_METRICS else RANKING_METRICS
         )[metric]
 
-    def _scorer(self, pool: Pool, shrinkage: float | None) -> Scorer:
-        """Orders candidates by their cosine to a raw prediction, after both are centred and whitened if asked."""
-        if shrinkage is None:
-            keys = metrics.unit(pool.candidates)
-            return lambda predictions: predictions @ keys.T
-        whitening = self._whitening[shrinkage].astype(np.float32)
-        keys = metrics.unit((pool.candidates - self._mean) @ whitening)
-        return lambda predictions: (predictions - self._mean) @ whitening @ keys.T
+
+def cosine_scorer(candidates: np.ndarray, statistics: Statistics, shrinkage: float | None) -> Scorer:
+    """Orders candidates by their cosine to a raw prediction, after both are centred and whitened if asked."""
+    if shrinkage is None:
+        keys = metrics.unit(candidates)
+        return lambda predictions: predictions @ keys.T
+    mean, whitening = statistics.mean.astype(np.float32), statistics.whitening(shrinkage).astype(np.float32)
+    keys = metrics.unit((candidates - mean) @ whitening)
+    return lambda predictions: (predictions - mean) @ whitening @ keys.T
 
 
 def _constant(scorer: Scorer) -> Scorer:

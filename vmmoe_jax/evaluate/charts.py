@@ -34,7 +34,7 @@ def chart(title: str, x_label: str, series: Sequence[Series], *, x_ticks: Ticks 
     series = [one for one in series if one.points]
     xs = [x + width for one in series for x, _ in one.points for width in (0, one.bar_width)]
     ys = [y for one in series for _, y in one.points]
-    y_ticks = round_ticks(0 if from_zero else min(ys), max(ys))
+    y_ticks = round_ticks(min(0, *ys) if from_zero else min(ys), max(ys))
     x_ticks = x_ticks or [tick for tick in round_ticks(0, max(xs)) if tick[0] <= max(xs)]
     x_span, y_span = max(xs) or 1, y_ticks[-1][0] - y_ticks[0][0]
 

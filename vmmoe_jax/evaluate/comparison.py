@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from vmmoe_jax.evaluate.scoring import METRICS, Figures
+from vmmoe_jax.evaluate.scoring import Figures
 
 RESAMPLES = 2_000
 CONFIDENCE = 0.95
@@ -16,13 +16,13 @@ def compare(
     model: Figures, baseline: Figures, positions: Int[np.ndarray, " documents"], rng: np.random.Generator
 ) -> dict[str, dict[str, Any]]:
     """For each metric, the mean difference, its interval and a verdict. `positions` counts each document's."""
-    differences = np.column_stack([model[metric] - baseline[metric] for metric in METRICS])
+    differences = np.column_stack([model[metric] - baseline[metric] for metric in model])
     totals = np.add.reduceat(differences, np.cumsum(positions) - positions)
     enough = len(positions) >= MIN_DOCUMENTS
-    intervals = _bootstrap(totals, positions, rng).tolist() if enough else [None] * len(METRICS)
+    intervals = _bootstrap(totals, positions, rng).tolist() if enough else [None] * len(model)
     return {
         metric: {"difference": difference, "interval": interval, "verdict": _verdict(interval)}
-        for metric, difference, interval in zip(METRICS, differences.mean(0).tolist(), intervals, strict=True)
+        for metric, difference, interval in zip(model, differences.mean(0).tolist(), intervals, strict=True)
     }
 
 

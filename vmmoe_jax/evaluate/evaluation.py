@@ -10,15 +10,14 @@ from jaxtyping import Int, UInt64
 from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.splits import Split
-from vmmoe_jax import metrics
 from vmmoe_jax.evaluate.comparison import compare
+from vmmoe_jax.evaluate.experts import expert_figures
 from vmmoe_jax.evaluate.measurement import DomainResult, Evaluable, measure_domain
 from vmmoe_jax.evaluate.pool import DISTRACTORS
 from vmmoe_jax.evaluate.sample import Sample
 from vmmoe_jax.evaluate.scoring import METRICS, Figures
 
 TOO_LITTLE = f"fewer than {DISTRACTORS + 1} distinct concepts in documents of two or more"
-ENTROPY_BINS = 24
 
 
 def evaluate(
@@ -78,11 +77,11 @@ def _summary(results: Sequence[DomainResult], trained_on: UInt64[np.ndarray, " h
     runs = {}
     for name, figures in models.items():
         against_best = compare(figures, best, positions, np.random.default_rng(seed))
-        usage = np.concatenate([result.models[name].expert_usage for result in results])
+        usages = [result.models[name].expert_usage for result in results]
         runs[name] = {
             "verdict": against_best["mrr"]["verdict"],
             "against_best": against_best,
-            "experts": _experts(usage),
+            "experts": expert_figures(usages, results[0].models[name].clusters),
         }
 
     first = next(iter(models))
@@ -132,20 +131,6 @@ def _join(parts: Iterable[Figures]) -> Figures:
 
 def _means(figures: Figures) -> dict[str, float]:
     return {metric: float(figures[metric].mean()) for metric in METRICS}
-
-
-def _experts(usage: Int[np.ndarray, "documents layers experts"]) -> dict[str, Any]:
-    entropy = metrics.entropy(usage.astype(np.float64)) + 0.0  # one expert gives -0.0
-    load = usage.sum(0, dtype=np.float64)
-    most = float(np.log(usage.shape[-1]))
-    histogram = np.histogram(entropy.mean(1).clip(max=most), ENTROPY_BINS, range=(0, most or 1))[0]
-    return {
-        "entropy": float(entropy.mean()),
-        "entropy_by_layer": entropy.mean(0).tolist(),
-        "entropy_histogram": histogram.tolist(),
-        "max_entropy": most,
-        "load": (load / np.maximum(load.sum(-1, keepdims=True), 1)).tolist(),
-    }
 
 
 def _settings(result: DomainResult) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Runs models and baselines over one domain, and keeps what each achieved at every position."""
 
 import logging
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float32, Int, UInt64
@@ -13,9 +12,10 @@ from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.space import Space
 from data_prep.splits import Split
+from vmmoe_jax.config import ModelConfig
 from vmmoe_jax.evaluate.baselines import Baselines, Choices
 from vmmoe_jax.evaluate.linear import sample_moments
-from vmmoe_jax.evaluate.pool import Pool, documents_of, draw_pool
+from vmmoe_jax.evaluate.pool import Pool, borrowing_pool, documents_of, domain_pool, domain_rng
 from vmmoe_jax.evaluate.sample import Position, positions_at
 from vmmoe_jax.evaluate.scoring import Figures, Scorer, closeness, ranking
 
@@ -26,7 +26,7 @@ class Reading(Protocol):
     @property
     def predictions(self) -> Float32[np.ndarray, "rows width"]: ...
     @property
-    def queries(self) -> np.ndarray: ...
+    def queries(self) -> Any: ...
     @property
     def expert_usage(self) -> Int[np.ndarray, "documents layers experts"]: ...
 
@@ -40,6 +40,8 @@ class Evaluable(Protocol):
     def domains(self) -> tuple[str, ...]: ...
     @property
     def step(self) -> int: ...
+    @property
+    def config(self) -> ModelConfig: ...
     def read(
         self, documents: Sequence[np.ndarray], *, domain: str | None = None, roles: Sequence[np.ndarray] | None = None
     ) -> Reading: ...
@@ -50,6 +52,7 @@ class Evaluable(Protocol):
 class ModelResult:
     figures: Figures
     expert_usage: Int[np.ndarray, "documents layers experts"]
+    clusters: list[int]  # by expert
     sampled_predictions: Float32[np.ndarray, "sampled width"]
 
 
@@ -72,14 +75,14 @@ def measure_domain(
     models: Mapping[str, Evaluable], dataset: Dataset, domain: str, *, split: Split, seed: int, samples: int
 ) -> DomainResult | None:
     """None if the split has too little of the domain to make a pool."""
-    pool = draw_pool(dataset, split, dataset.domains.index(domain), _rng(seed, domain, split.name))
+    pool = domain_pool(dataset, split, domain, seed)
     if pool is None:
         return None
     log.info("%r: ranking %d positions among %d texts", domain, len(pool.positions), len(pool.candidates))
-    lots = _rng(seed, domain, "sample").random(len(pool.positions))
+    lots = domain_rng(seed, domain, "sample").random(len(pool.positions))
     drawn = np.argsort(lots)[:samples]
     rows = pool.positions[drawn]
-    results = {name: _measure_model(name, model, dataset, domain, pool, rows) for name, model in models.items()}
+    results = {name: measure_model(name, model, dataset, domain, pool, rows) for name, model in models.items()}
     predictions = [result.sampled_predictions for result in results.values()]
     sampled = positions_at(rows, predictions, pool, dataset, domain) if samples else []
     log.info("%r: tuning and measuring the baselines", domain)
@@ -98,7 +101,7 @@ def measure_domain(
     )
 
 
-def _measure_model(
+def measure_model(
     name: str, model: Evaluable, dataset: Dataset, domain: str, pool: Pool, sampled: Int[np.ndarray, " n"]
 ) -> ModelResult:
     reading = model.read(
@@ -109,7 +112,9 @@ def _measure_model(
     rows, who = pool.positions, f"the model {name!r}"
     figures = closeness(pool, rows, reading.predictions[rows], who=who)
     figures |= ranking(pool, rows, reading.queries[rows], model.scorer(pool.candidates), who=who)
-    return ModelResult(figures, np.asarray(reading.expert_usage), reading.predictions[sampled])
+    return ModelResult(
+        figures, np.asarray(reading.expert_usage), model.config.cluster_of_expert, reading.predictions[sampled]
+    )
 
 
 def _tuned_baselines(dataset: Dataset, domain: str, seed: int) -> tuple[Baselines, Choices]:
@@ -118,15 +123,9 @@ def _tuned_baselines(dataset: Dataset, domain: str, seed: int) -> tuple[Baseline
     starts, lengths = documents_of(dataset, Split.TRAIN, index)
     if not len(starts):
         starts, lengths = documents_of(dataset, Split.TRAIN, None)
-    rng = _rng(seed, domain, Split.VALIDATION.name)
-    validation = draw_pool(dataset, Split.VALIDATION, index, rng) or draw_pool(dataset, Split.VALIDATION, None, rng)
+    validation = borrowing_pool(dataset, Split.VALIDATION, domain, seed)
     if validation is None or not len(starts):
         lacking = "validation" if len(starts) else "training"
         raise UserError(f"{dataset.path} has too little {lacking} text to set up the baselines: prepare more documents")
-    baselines = Baselines(sample_moments(dataset, starts, lengths, _rng(seed, domain, "fit")))
-    return baselines, baselines.tune(validation, _rng(seed, domain, "tune"))
-
-
-def _rng(seed: int, domain: str, purpose: str) -> np.random.Generator:
-    """Keyed by name, so that a domain's draws do not depend on the other domains or on the models."""
-    return np.random.default_rng([seed, zlib.crc32(domain.encode()), zlib.crc32(purpose.encode())])
+    baselines = Baselines(sample_moments(dataset, starts, lengths, domain_rng(seed, domain, "fit")))
+    return baselines, baselines.tune(validation, domain_rng(seed, domain, "tune"))

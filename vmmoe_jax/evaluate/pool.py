@@ -1,5 +1,6 @@
 """The held-out documents that every predictor is tried on, and the candidates that they supply."""
 
+import zlib
 from itertools import pairwise
 
 import numpy as np
@@ -37,6 +38,11 @@ class Pool:
         # Indexed by the target's row.
         self.distractors = draw_distractors(self.candidate, len(first_row), rng)
 
+    @property
+    def ids(self) -> Int[np.ndarray, " rows"]:
+        """Each row's concept in the data set."""
+        return (self.starts - self.bounds[:-1])[self.document] + np.arange(len(self.document))
+
     def by_document(self, per_row: np.ndarray) -> list[np.ndarray]:
         return [per_row[start:end] for start, end in pairwise(self.bounds)]
 
@@ -60,6 +66,21 @@ def draw_pool(dataset: Dataset, split: Split, domain: int | None, rng: np.random
     if len(np.unique(hashes)) <= DISTRACTORS:
         return None
     return Pool(starts, lengths, dataset.vectors(starts, lengths).astype(np.float32), hashes, rng)
+
+
+def domain_rng(seed: int, domain: str, purpose: str) -> np.random.Generator:
+    """Keyed by name, so that a domain's draws do not depend on the other domains or on the models."""
+    return np.random.default_rng([seed, zlib.crc32(domain.encode()), zlib.crc32(purpose.encode())])
+
+
+def domain_pool(dataset: Dataset, split: Split, domain: str, seed: int) -> Pool | None:
+    return draw_pool(dataset, split, dataset.domains.index(domain), domain_rng(seed, domain, split.name))
+
+
+def borrowing_pool(dataset: Dataset, split: Split, domain: str, seed: int) -> Pool | None:
+    """For fitting and tuning. A domain that has too little of the split borrows that of all domains."""
+    own = domain_pool(dataset, split, domain, seed)
+    return own or draw_pool(dataset, split, None, domain_rng(seed, domain, split.name))
 
 
 def documents_of(

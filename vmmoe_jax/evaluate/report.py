@@ -14,6 +14,7 @@ from data_prep.space import Space
 from vmmoe_jax.evaluate import charts, wording
 from vmmoe_jax.evaluate.charts import Chart, Series, chart
 from vmmoe_jax.evaluate.curves import Curves
+from vmmoe_jax.evaluate.generation_tables import MODES, generation_tables
 from vmmoe_jax.evaluate.handoff import require_writable
 
 MARK = '<meta name="generator" content="VMMoE report">'
@@ -42,6 +43,8 @@ def write_report(path: Path, result: dict[str, Any], space: Space, curves: dict[
         samples=result.get("samples", [])[:SAMPLES],
         plots=[*_training(result, curves), _recall(result), _entropy(result)],
         heat=_heat_map(result),
+        generation=generation_tables(result["generation"]) if "generation" in result else [],
+        drift=list(_drift(result)),
         wording=wording,
         frame=charts,
     )
@@ -86,6 +89,23 @@ def _entropy(result: dict[str, Any]) -> Chart:
         width = (run["experts"]["max_entropy"] or 1) / len(counts)
         series.append(Series(name, [(n * width, count) for n, count in enumerate(counts)], colour, bar_width=width))
     return chart("Documents by expert entropy", "nats; low means collapsed routing", series, from_zero=True)
+
+
+def _drift(result: dict[str, Any]) -> Iterator[Chart]:
+    """Of the first model."""
+
+    def points(line: dict[str, Any]) -> list[tuple[float, float]]:
+        return list(enumerate(line["topic_cosine_by_step"], start=1))
+
+    for domain, section in result.get("generation", {}).get("domains", {}).items():
+        heads = next(iter(section["models"].values()))["closed_loop"]
+        series = [Series("real", points(section["real"]), None)]
+        for head, modes in heads.items():
+            series += [
+                Series(f"{head}, {label}", points(modes[mode]), colour, dashed=head == "mean")
+                for colour, (mode, label) in enumerate(MODES.items())
+            ]
+        yield chart(f"Cosine to the opening's topic: {domain}", "step", series, from_zero=True)
 
 
 def _heat_map(result: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def positions_at(
     domain: str,
 ) -> list[Position]:
     """`predictions` holds each model's, made at these rows of the pool."""
-    ids = (pool.starts - pool.bounds[:-1])[pool.document] + np.arange(len(pool.document))
+    ids = pool.ids
     id_of_candidate = ids[np.unique(pool.candidate, return_index=True)[1]]
     vectors = np.stack([*predictions, pool.vectors[rows + 1], pool.vectors[rows]], axis=1)
     accuracy = np.column_stack([_contrastive_accuracy(pool, rows, own) for own in vectors.swapaxes(0, 1)])

@@ -1,7 +1,7 @@
 """Every metric at every position. Models and baselines all pass through here, so they are treated alike."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int
@@ -19,14 +19,14 @@ METRICS = (*CLOSENESS_METRICS, *RANKING_METRICS)
 BLOCK = 256
 
 Figures: TypeAlias = dict[str, Float[np.ndarray, " positions"]]  # by metric
-Scorer: TypeAlias = Callable[[np.ndarray], Float32[np.ndarray, "queries candidates"]]
+Scorer: TypeAlias = Callable[[Any], Float32[np.ndarray, "queries candidates"]]
 
 
 def closeness(
     pool: Pool, rows: Int[np.ndarray, " n"], predictions: Float32[np.ndarray, "n width"], *, who: str
 ) -> Figures:
     """How near the predictions made at `rows` are to their targets, in the encoder's own space."""
-    _require_finite(predictions, f"{who} predicted a vector")
+    require_finite(predictions, f"{who} predicted a vector")
     cosine, rival = np.empty((2, len(rows)))
     for block in blocks(len(rows)):
         targets = rows[block] + 1
@@ -35,12 +35,12 @@ def closeness(
     return {"cosine": cosine, "margin": cosine - rival}
 
 
-def ranking(pool: Pool, rows: Int[np.ndarray, " n"], queries: np.ndarray, scorer: Scorer, *, who: str) -> Figures:
+def ranking(pool: Pool, rows: Int[np.ndarray, " n"], queries: Any, scorer: Scorer, *, who: str) -> Figures:
     """Where the targets of `rows`, which ascend, come among their rivals. `queries` has an entry for each row."""
     ranks = np.empty(len(rows), np.int64)
     for block in blocks(len(rows)):
         scores = np.asarray(scorer(queries[block]))
-        _require_finite(scores, f"{who} gave a score")
+        require_finite(scores, f"{who} gave a score")
         # A second product for the target alone would round differently, and so break ties.
         true_score = scores[np.arange(len(scores)), pool.candidate[rows[block] + 1]]
         ranks[block] = metrics.rank(true_score, scores, _rivals(pool, rows[block]))
@@ -63,6 +63,6 @@ def blocks(count: int) -> list[slice]:
     return [slice(start, start + BLOCK) for start in range(0, count, BLOCK)]
 
 
-def _require_finite(values: np.ndarray, what: str) -> None:
+def require_finite(values: np.ndarray, what: str) -> None:
     if not np.isfinite(values).all():
         raise UserError(f"{what} that is not finite (NaN or infinity), so it cannot be evaluated")

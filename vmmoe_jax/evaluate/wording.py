@@ -91,3 +91,15 @@ def judge_note(judge: dict[str, Any]) -> str:
     low, high = judge["auc_interval"]
     figure = f"true text from shuffled text: AUC {judge['auc']:.2f} [{low:.2f}, {high:.2f}]."
     return f"{note}It tells {figure}" if judge["tells_apart"] else f"{note}It cannot tell {figure} Do not rely on it."
+
+
+def expert_cells(experts: dict[str, Any]) -> dict[str, str]:
+    """By heading. Reports made from older saved vectors lack the last two."""
+    cells = {
+        "expert entropy": f"{experts['entropy']:.2f} of {experts['max_entropy']:.2f}",
+        "busiest expert": f"{max(map(max, experts['load'])):.0%}",
+    }
+    if "dead" in experts:
+        cells["dead experts"] = str(experts["dead"])
+        cells["domain-cluster MI"] = f"{experts['domain_cluster_information']:.2f} of {experts['max_information']:.2f}"
+    return cells

@@ -14,14 +14,14 @@ from data_prep.checksums import checksum
 from data_prep.errors import UserError
 from data_prep.files import PARTIAL, read_record, write_record
 from data_prep.space import Space
-from vmmoe_jax.config import ModelConfig
+from vmmoe_jax.config import stored_model_config
 from vmmoe_jax.infer.bank import Bank, SampledBank
 from vmmoe_jax.kernels.placement import Placement
 from vmmoe_jax.model.blueprint import Blueprint, Weights
 from vmmoe_jax.model.trained import Trained
 
 RECORD, WEIGHTS, BANK_VECTORS, BANK_TEXTS = "bundle.json", "weights.safetensors", "bank.safetensors", "bank.json"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Bundle:
     def trained(self) -> Trained:
         record = self.record
         facts = record["run_id"], record["step"], record["longest_window"]
-        return Trained(ModelConfig(**record["model"]), self.space, tuple(record["domains"]), *facts, self._read_weights)
+        return Trained(
+            stored_model_config(record["model"]), self.space, tuple(record["domains"]), *facts, self._read_weights
+        )
 
     def bank(self) -> Bank | None:
         if not self.record["bank"]:

@@ -1,42 +1,43 @@
-"""Continuing a document in words, with a decoder that writes them. It needs no bank."""
+"""Quantising through a decoder: a draft is written out, and the model reads back the text as encoded."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vmmoe_jax.infer.model import Model
+from data_prep.space import Encoder
+from vmmoe_jax.infer.following import Concepts
+from vmmoe_jax.infer.generation import Lines
 from vmmoe_jax.metrics import unit
 
-_DRAFTS = 4  # decoded together, for the rank head to choose among
-_SPREADS = (0.5, 1.0, 2.0)  # how far drafts stray, in lengths of the prediction: farther if all of them were repeats
-_REPEAT = 0.9  # a cosine at which a draft only rewords what was said
+_STRAYS = 4
+_SPREADS = (0.0, 0.5, 1.0, 2.0)  # how far from the drafts to look, in their lengths: farther while all are repeats
+_REPEAT = 0.9  # a cosine at which a text only rewords what was said
 
 
-def written(
-    model: Model, opening: Sequence[str], decode: Callable[[np.ndarray], list[str]], *, domain: str | None, seed: int
-) -> Iterator[str]:
-    """Each concept is new, and the document ends when no draft is.
+class Writer:
+    """A `Quantiser` for one document. It offers only texts that are new, and remembers them."""
 
-    The model reads back the text as encoded. Its own predictions are averages, and fed those it goes round in circles.
-    """
-    rng, said = np.random.default_rng(seed), model.encode(opening)
-    while True:
-        reading = model.read([said], domain=domain)
-        prediction = reading.predictions[-1]
-        for spread in _SPREADS:
-            strays = spread * rng.uniform(size=(_DRAFTS, 1)) * unit(rng.normal(size=(_DRAFTS, len(prediction))))
-            drafts = _usable(model, decode(unit(unit(prediction) + strays) * np.linalg.norm(prediction)))
-            vectors = model.encode(drafts)
-            if (fresh := np.flatnonzero((unit(vectors) @ unit(said).T).max(axis=1) < _REPEAT)).size:
+    def __init__(self, encoder: Encoder, decode: Callable[[np.ndarray], list[str]], *, seed: int) -> None:
+        self.encoder, self.decode, self.rng = encoder, decode, np.random.default_rng(seed)
+        self._texts: dict[bytes, str] = {}
+
+    def __call__(self, drafts: Lines, held: Sequence[Concepts]) -> list[np.ndarray]:
+        said, lone = unit(np.concatenate(held)), drafts.shape[1] == 1
+        near = np.repeat(drafts[0], _STRAYS if lone else 1, axis=0)
+        for spread in _SPREADS[lone:]:  # a lone draft leaves the rank head no choice unless it strays
+            strays = spread * self.rng.uniform(size=(len(near), 1)) * unit(self.rng.normal(size=near.shape))
+            texts = self._usable(self.decode(unit(unit(near) + strays) * np.linalg.norm(near[0])))
+            vectors = self.encoder.encode(texts)
+            if len(fresh := vectors[(unit(vectors) @ said.T).max(axis=1) < _REPEAT]):
                 break
-        else:
-            return
-        best = fresh[model.scorer(vectors[fresh])(reading.queries[-1:])[0].argmax()]
-        yield drafts[best]
-        said = np.vstack([said, vectors[best]])
+        self._texts = dict(zip(map(np.ndarray.tobytes, vectors), texts, strict=True))
+        return [fresh]
 
+    def text_of(self, concept: np.ndarray) -> str:
+        """For one of the last step's offers."""
+        return self._texts[concept.tobytes()]
 
-def _usable(model: Model, drafts: list[str]) -> list[str]:
-    """A decoder may say nothing, or run on past the encoder's budget."""
-    fits = model.encoder.count_tokens(drafts) <= model.space.max_tokens
-    return [draft.strip() for draft, short in zip(drafts, fits, strict=True) if short and draft.strip()]
+    def _usable(self, texts: list[str]) -> list[str]:
+        """A decoder may say nothing, or run on past the encoder's budget."""
+        fits = self.encoder.count_tokens(texts) <= self.encoder.space.max_tokens
+        return [text.strip() for text, short in zip(texts, fits, strict=True) if short and text.strip()]

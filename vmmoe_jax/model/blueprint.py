@@ -16,7 +16,7 @@ Weights = dict[str, Array]
 
 class Blueprint:
     def __init__(self, config: ModelConfig, *, vector_width: int, domains: int, placement: Placement) -> None:
-        self.config, self.vector_width, self.placement = config, vector_width, placement
+        self.config, self.vector_width, self.domains, self.placement = config, vector_width, domains, placement
         self._create = lambda seed: Network(
             config, vector_width=vector_width, domains=domains, placement=placement, noise=Noise(seed)
         )

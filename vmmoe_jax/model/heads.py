@@ -10,10 +10,8 @@ from jaxtyping import Array, Float
 from vmmoe_jax.kernels.attention import attention_weights
 from vmmoe_jax.kernels.noise import Noise
 from vmmoe_jax.metrics import unit
-from vmmoe_jax.model.layers import Hidden, Linear, split_heads
+from vmmoe_jax.model.layers import Hidden, Linear, Vectors, split_heads
 from vmmoe_jax.model.view import View
-
-Vectors = Float[Array, "rows length vector_width"]
 
 _COPY_HEAD_WIDTH = 16
 _RECENCY = (3.0, 1.5, 0.3)  # how steeply each copy head starts out forgetting, as a power of the distance
@@ -37,7 +35,7 @@ class CopyPath(nnx.Module):
     def __call__(self, hidden: Hidden, view: View) -> list[Float[Array, "rows length keys"]]:
         """Each head's weights over the window."""
         heads = len(_RECENCY)
-        bias = -jnp.exp(self.recency[...])[:, None, None] * jnp.log1p(view.distance)
+        bias = -jnp.exp(self.recency[...])[:, None, None] * jnp.log1p(view.distance)[:, None]
         query, key = split_heads(self.query(hidden), heads), split_heads(self.key(hidden), heads)
         weights = attention_weights(query, view.history(key), view.mask, bias)
         weights *= split_heads(1 + _SLOW * self.gate(hidden), heads)

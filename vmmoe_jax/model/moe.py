@@ -12,7 +12,9 @@ from vmmoe_jax.kernels.dispatch import sharded_experts
 from vmmoe_jax.kernels.experts import ExpertWeights
 from vmmoe_jax.kernels.noise import Noise
 from vmmoe_jax.kernels.placement import Placement
-from vmmoe_jax.model.layers import Hidden, Linear, random_param
+from vmmoe_jax.kernels.top_k import top_k
+from vmmoe_jax.model.layers import Dropout, Hidden, SwiGLU, random_param
+from vmmoe_jax.model.routers import ROUTERS
 from vmmoe_jax.model.rows import Rows
 
 
@@ -21,21 +23,6 @@ class Routing(NamedTuple):
 
     probabilities: Float[Array, "rows length ... experts"]
     usage: Float[Array, "rows length ... experts"]  # 1 for each expert chosen
-
-
-class Router(nnx.Module):
-    def __init__(self, config: ModelConfig, domains: int, *, noise: Noise) -> None:
-        self.scores = Linear(config.width, config.experts, gain=0.5, noise=noise)
-        # Domains start with a slight lean toward different clusters, and learn the rest.
-        home = jnp.arange(domains) % config.cluster_count
-        self.domain_bias = nnx.Param(0.1 * jax.nn.one_hot(home, config.cluster_count))
-
-    def __call__(self, x: Hidden, domain: Array) -> Float[Array, "rows length experts"]:
-        with jax.default_matmul_precision("highest"):  # near ties decide the routing, so true float32
-            logits = self.scores(x.astype(jnp.float32))
-        experts, (domains, clusters) = logits.shape[-1], self.domain_bias.shape
-        cluster = jnp.arange(experts) * clusters // experts
-        return jax.nn.softmax(logits + jax.nn.one_hot(domain, domains) @ self.domain_bias[:, cluster])
 
 
 class Experts(nnx.Module):
@@ -53,26 +40,23 @@ class Experts(nnx.Module):
 class MixtureOfExperts(nnx.Module):
     def __init__(self, config: ModelConfig, domains: int, *, out_gain: float, noise: Noise) -> None:
         self.top_k = config.active_experts
-        self.router = Router(config, domains, noise=noise)
+        self.router = ROUTERS[config.router](config, domains, noise=noise)
         self.experts = Experts(config, out_gain=out_gain, noise=noise)
+        self.shared = (
+            SwiGLU(config.width, config.expert_width, out_gain=out_gain, noise=noise) if config.shared_expert else None
+        )
 
-    def __call__(self, x: Hidden, rows: Rows, placement: Placement) -> tuple[Hidden, Routing]:
-        probabilities = self.router(x, rows.domain)
-        gates, chosen = top_k(probabilities, self.top_k)
+    def __call__(self, x: Hidden, rows: Rows, dropout: Dropout, placement: Placement) -> tuple[Hidden, Routing]:
+        logits, gate_logits = self.router(x, rows.domain)
+        if (dropped := dropout.experts(self.router.clusters)) is not None:
+            gate_logits = jnp.where(dropped, -jnp.inf, gate_logits)
+        chosen = top_k(gate_logits, self.top_k)
+        picked = jax.nn.one_hot(chosen, logits.shape[-1])
+        gates = (picked * jax.nn.softmax(gate_logits)[..., None, :]).sum(-1)
         if self.top_k > 1:  # a lone gate of exactly one would leave the router without a gradient
             gates /= gates.sum(-1, keepdims=True)
         real = rows.real[..., None]
-        chosen = jnp.where(real, chosen, -1)  # padding goes to no expert, and costs nothing
-        usage = jax.nn.one_hot(chosen, probabilities.shape[-1]).sum(-2)
-        return self.experts(x, chosen, gates, placement), Routing(probabilities * real, usage)
-
-
-def top_k(probabilities: Array, k: int) -> tuple[Array, Array]:
-    """`jax.lax.top_k` by repeated maxima, which need no sort and stay on the device that holds the row."""
-    values, indices = [], []
-    for _ in range(k):
-        indices.append(probabilities.argmax(-1))
-        best = indices[-1][..., None] == jnp.arange(probabilities.shape[-1])
-        values.append(jnp.where(best, probabilities, 0).sum(-1))
-        probabilities = jnp.where(best, -1, probabilities)
-    return jnp.stack(values, -1), jnp.stack(indices, -1)
+        update = self.experts(x, jnp.where(real, chosen, -1), gates, placement)  # padding goes to no expert
+        if self.shared:
+            update += self.shared(x)
+        return update, Routing(jax.nn.softmax(logits) * real, picked.sum(-2) * real)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from data_prep.document import Role
+
 NO_DOMAIN = -1
 
 
@@ -15,29 +17,40 @@ class Rows(NamedTuple):
     position: Int[Array, "rows length"]  # restarts in each window
     role: Int[Array, "rows length"]
     domain: Int[Array, "rows length"]
+    remaining: Int[Array, "rows length"]  # concepts between this one and its window's given ending; 0 with none
 
     @property
     def real(self) -> Bool[Array, "rows length"]:
         return self.sequence_id > 0
+
+    @property
+    def predicting(self) -> Bool[Array, "rows length"]:
+        """The cells that have a target. What follows a given ending is not asked."""
+        return self.real & (self.role != Role.ENDING)
 
 
 class Window(NamedTuple):
     start: int  # an index into the concepts that `pack` is given
     length: int
     domain: int = NO_DOMAIN
+    ending: bool = False  # its last target moves to the front, as a given ending
 
 
 def pack(
     layout: Sequence[Sequence[Window]], vectors: np.ndarray, roles: np.ndarray, *, length: int
 ) -> tuple[Rows, Int[np.ndarray, "rows length"]]:
     """Lays out each row's windows. Also gives every cell's index into `vectors`; padding repeats the first concept."""
-    start, sequence_id, position, domain = np.zeros((4, len(layout), length), np.int32)
+    index, sequence_id, position, domain, remaining = np.zeros((5, len(layout), length), np.int32)
+    is_ending = np.zeros(index.shape, bool)
     for row, windows in enumerate(layout):
         end = 0
         for number, window in enumerate(windows, start=1):
-            cells = row, slice(end, end + window.length)
-            start[cells], sequence_id[cells], domain[cells] = window.start, number, window.domain
-            position[cells] = np.arange(window.length)
+            cells, count = (row, slice(end, end + window.length)), np.arange(window.length)
+            index[cells], position[cells] = window.start + count - window.ending, count
+            sequence_id[cells], domain[cells] = number, window.domain
+            if window.ending:
+                index[row, end], is_ending[row, end] = window.start + window.length, True
+                remaining[cells] = -count % window.length
             end += window.length
-    index = start + position
-    return Rows._make([vectors[index], sequence_id, position, roles[index].astype(np.int32), domain]), index
+    role = np.where(is_ending, Role.ENDING, roles[index]).astype(np.int32)
+    return Rows._make([vectors[index], sequence_id, position, role, domain, remaining]), index

@@ -11,7 +11,9 @@ from vmmoe_jax.train.accelerators import ACCELERATORS
 
 def flops_per_concept(blueprint: Blueprint) -> int:
     """Forward and backward through the active matrices. Attention and ranking scores earn no credit."""
-    looked_up = blueprint.shapes["position"].size + blueprint.shapes["segment"].size
+    looked_up = sum(
+        like.size for name, like in blueprint.shapes.items() if name in ("position", "segment", "remaining")
+    )
     return 6 * (blueprint.parameters(active=True) - looked_up)
 
 

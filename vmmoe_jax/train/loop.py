@@ -97,8 +97,10 @@ class Loop:
 
     def first_state(self, init: Trained | None) -> State:
         if init is None:
-            return self.trainer.start(normaliser_weights(self.dataset.statistics, whiten=self.config.model.whiten), 0)
-        return self.trainer.start(init.read_weights(init.blueprint(self.blueprint.placement)), init.longest_window)
+            given, window = normaliser_weights(self.dataset.statistics, whiten=self.config.model.whiten), 0
+        else:
+            given, window = init.read_weights(init.blueprint(self.blueprint.placement)), init.longest_window
+        return self.trainer.start(given, window, self.config.train.seed)
 
     def train(self, state: State, checkpoints: Checkpoints, stop: threading.Event) -> int:
         """Gives the step that it reached and saved: the last, unless `stop` was set in any process."""

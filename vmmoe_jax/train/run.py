@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import logging
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +13,19 @@ from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.files import read_record, write_record
 from data_prep.space import Space
-from vmmoe_jax.config import Config
+from vmmoe_jax.config import FORMAT_1, Config
 from vmmoe_jax.model.trained import Trained
+from vmmoe_jax.settings import differences
 from vmmoe_jax.train import checkpoints
 
+log = logging.getLogger(__name__)
+
 RECORD, METRICS, TENSORBOARD = "run.json", "metrics.jsonl", "tensorboard"
-FORMAT = 1
+FORMAT = 2
 
 _INTERVALS = ("train.log_every", "train.validate_every", "train.checkpoint_every", "train.checkpoint_minutes")
 _MAY_CHANGE = ("mesh.", "train.accumulate", "train.remat", *_INTERVALS)
+_PARTS = ("reranker", "sample_head", "endings")  # of a model, which `--init` may add or leave out
 
 
 @dataclass(frozen=True)
@@ -33,28 +38,32 @@ class Run:
     data: Path
     snapshot: dict[str, Any]
     init: str | None  # the id of the run whose weights this one started from
+    predates: tuple[str, ...] = ()  # keys that came after the run began. They stay as the run has always behaved
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
-        keys = tuple(field.name for field in dataclasses.fields(cls) if field.name != "folder")
+        keys = tuple(field.name for field in dataclasses.fields(cls) if field.name not in ("folder", "predates"))
         record = read_record(folder / RECORD, version=FORMAT, keys=keys)
+        config = Config.from_flat(FORMAT_1 | record["config"])
         return cls(
             folder,
             record["id"],
-            Config.from_flat(record["config"]),
+            config,
             Space(**record["space"]),
             tuple(record["domains"]),
             Path(record["data"]),
             record["snapshot"],
             record["init"],
+            tuple(key for key in config.flat() if key not in record["config"]),
         )
 
     @classmethod
     def new(cls, folder: Path, config: Config, dataset: Dataset, init: Trained | None) -> "Run":
         if init:
             init.space.require_same(dataset.space, ours="the model in --init", theirs="the data set")
-            shape = {f"model.{name}": value for name, value in dataclasses.asdict(init.config).items()}
-            if changed := _changes(shape, config.flat()):
+            free = _PARTS if init.config.sample_head and config.model.sample_head else (*_PARTS, "sample_width")
+            shape = {f"model.{k}": value for k, value in dataclasses.asdict(init.config).items() if k not in free}
+            if changed := differences(shape, config.flat()):
                 raise UserError(f"the model in --init has another shape: {changed}")
         domains = tuple(dict.fromkeys([*(init.domains if init else ()), *dataset.domains]))
         run_id, data = uuid.uuid4().hex, dataset.path.resolve()
@@ -68,15 +77,20 @@ class Run:
 
     def resumed(self, config: Config, data: Path, init: Trained | None) -> "Run":
         """This run under today's command, which may differ in length, intervals and use of the hardware."""
-        before, after = self.config.flat(), config.flat()
+        before = self.config.flat()
+        after = config.flat() | {key: before[key] for key in self.predates}
+        if kept := differences(after, config.flat()):
+            log.info("this run began before some settings existed, and goes on without them (%s)", kept)
         if config.train.steps > self.config.train.steps:
             del before["train.steps"]
-        if changed := _changes({key: value for key, value in before.items() if not key.startswith(_MAY_CHANGE)}, after):
+        if changed := differences(
+            {key: value for key, value in before.items() if not key.startswith(_MAY_CHANGE)}, after
+        ):
             raise UserError(f"{self.folder} holds a run with other settings ({changed}): restore them, or change --out")
         has_weights = bool(checkpoints.saved_steps(self.folder / checkpoints.LATEST))
         if (init or not has_weights) and (init.run_id if init else None) != self.init:
             raise UserError(f"{self.folder} holds a run that began with another --init: repeat it, or change --out")
-        return dataclasses.replace(self, config=config, data=data.resolve())
+        return dataclasses.replace(self, config=Config.from_flat(after), data=data.resolve())
 
     def dataset(self, path: Path | None = None) -> Dataset:
         """The data set as it was when the run began, wherever it is now."""
@@ -85,8 +99,9 @@ class Run:
         return Dataset(path, snapshot=self.snapshot)
 
     def save(self) -> None:
-        record = dataclasses.asdict(self) | {"config": self.config.flat(), "data": str(self.data)}
-        del record["folder"]
+        settings = {key: value for key, value in self.config.flat().items() if key not in self.predates}
+        record = dataclasses.asdict(self) | {"config": settings, "data": str(self.data)}
+        del record["folder"], record["predates"]
         write_record(self.folder / RECORD, record, version=FORMAT)
 
     def history(self) -> list[dict[str, Any]]:
@@ -118,7 +133,3 @@ class Run:
         window = checkpoints.read_facts(checkpoint)["longest_window"]
         read = functools.partial(checkpoints.read_weights, checkpoint)
         return Trained(self.config.model, self.space, self.domains, self.id, int(checkpoint.name), window, read)
-
-
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
-    return "; ".join(f"{key} was {value}, not {after[key]}" for key, value in before.items() if value != after[key])

@@ -15,9 +15,8 @@ from vmmoe_jax.config import Config, TrainConfig
 from vmmoe_jax.kernels.noise import Noise
 from vmmoe_jax.kernels.placement import ROWS
 from vmmoe_jax.model.blueprint import Blueprint, Weights
-from vmmoe_jax.model.layers import Dropout
 from vmmoe_jax.model.rows import Rows
-from vmmoe_jax.train.batches import Batch, Concepts
+from vmmoe_jax.train.batches import Batch, Concepts, Targets, pool_count
 from vmmoe_jax.train.losses import objective
 from vmmoe_jax.train.tally import Tally
 
@@ -60,10 +59,10 @@ class Trainer:
             sharding = placement.weight_sharding(jax.tree_util.keystr(path), leaf.shape)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        self.state_shapes = jax.tree.map_with_path(sharded, jax.eval_shape(self._start, {}, 0))
+        self.state_shapes = jax.tree.map_with_path(sharded, jax.eval_shape(self._start, {}, 0, 0))
         state = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         by_rows, self.everywhere = placement.sharding(ROWS), placement.sharding(P())
-        self.batch_sharding = Batch._make([by_rows, by_rows, self.everywhere])
+        self.batch_sharding = Batch._make([by_rows, by_rows, self.everywhere, self.everywhere])
 
         self.start = jax.jit(self._start, out_shardings=state)
         self.step = jax.jit(self._step, out_shardings=(state, self.everywhere), donate_argnums=0)
@@ -75,24 +74,29 @@ class Trainer:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
         cells, width = (self.config.train.rows, self.config.train.row_length), self.blueprint.vector_width
-        negatives = self.config.negatives
+        negatives = pool_count(self.blueprint.domains), self.config.negatives
         return Batch(
-            Rows(array(np.float16, *cells, width), *[array(np.int32, *cells)] * 4),
-            Concepts(array(np.float16, *cells, width), array(np.uint32, *cells)),
-            Concepts(array(np.float16, negatives, width, shared=True), array(np.uint32, negatives, shared=True)),
+            Rows(array(np.float16, *cells, width), *[array(np.int32, *cells)] * 5),
+            Targets(
+                array(np.float16, *cells, width),
+                array(np.uint32, *cells),
+                array(bool, *cells),
+                array(np.int32, cells[0]),
+            ),
+            Concepts(array(np.float16, *negatives, width, shared=True), array(np.uint32, *negatives, shared=True)),
+            array(np.uint32, shared=True),
         )
 
-    def _start(self, given: Weights, longest_window: int) -> State:
+    def _start(self, given: Weights, longest_window: int, seed: int) -> State:
         """Step 0. The `given` weights replace random ones as far as they reach: a domain table may have grown."""
-        weights = self.blueprint.initial_weights(self.config.train.seed)
-        for name, value in given.items():
-            weights[name] = jax.lax.dynamic_update_slice(weights[name], value, (0,) * value.ndim)
+        weights = self.blueprint.initial_weights(seed)
+        for name in sorted(weights.keys() & given.keys()):
+            weights[name] = jax.lax.dynamic_update_slice(weights[name], given[name], (0,) * given[name].ndim)
         optimizer = self._adam.init({name: weights[name] for name in self.blueprint.trainable})
         return State(jnp.int32(0), weights, optimizer, jnp.int32(longest_window))
 
     def loss(self, weights: Weights, batch: Batch, *seeds: Array | int) -> tuple[Array, Tally]:
-        dropout = Dropout(self.config.train.dropout, Noise(self.config.train.seed, *seeds))
-        return objective(self.blueprint.build(weights), batch, self.config, dropout)
+        return objective(self.blueprint.build(weights), batch, self.config, Noise(batch.seed, *seeds))
 
     def gradients(self, weights: Weights, batch: Batch, step: Array) -> tuple[Weights, Tally]:
         trained = {name: weights[name] for name in self.blueprint.trainable}
@@ -100,7 +104,7 @@ class Trainer:
         def of_part(part: Batch, number: Array | int) -> tuple[Weights, Tally]:
             def loss(trained: Weights) -> tuple[Array, Tally]:
                 value, tally = self.loss(weights | trained, part, step, number)
-                return value * part.rows.real.sum() / jnp.maximum(batch.rows.real.sum(), 1), tally
+                return value * part.rows.predicting.sum() / jnp.maximum(batch.rows.predicting.sum(), 1), tally
 
             return jax.grad(loss, has_aux=True)(trained)
 
@@ -118,7 +122,7 @@ class Trainer:
             picks = (number + (Noise().uniform((groups,)) * parts).astype(jnp.int32)) % parts
             pick = jax.vmap(lambda group, row: group[row])
             rows, targets = jax.tree.map(lambda a: pick(a.reshape(groups, parts, *a.shape[1:]), picks), batch[:2])
-            return function(Batch(rows, targets, batch.negatives), number)
+            return function(batch._replace(rows=rows, targets=targets), number)
 
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_part, 0))
         return jax.lax.fori_loop(0, parts, lambda number, total: jax.tree.map(jnp.add, total, of_part(number)), nothing)
@@ -142,4 +146,4 @@ class Trainer:
 
     def _validate(self, weights: Weights, batch: Batch) -> Tally:
         network = self.blueprint.build(weights)
-        return self._summed(lambda part, _: objective(network, part, self.config, validating=True)[1], batch)
+        return self._summed(lambda part, _: objective(network, part, self.config)[1], batch)

@@ -19,6 +19,7 @@ class Stretch(NamedTuple):
     start: int
     length: int
     domain: int
+    closes: bool = False  # its last target is its document's last concept
 
 
 class RowStream:
@@ -52,7 +53,7 @@ class RowStream:
         while at < stop:
             document, left = documents[place], int(ends[place]) - at
             start = int(self.starts[document] + self.pairs[document]) - left
-            stretches.append(Stretch(start, min(left, stop - at), self.domain))
+            stretches.append(Stretch(start, min(left, stop - at), self.domain, closes=left <= stop - at))
             at, place = at + left, place + 1
         return stretches
 

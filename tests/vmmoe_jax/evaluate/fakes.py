@@ -10,6 +10,7 @@ import numpy as np
 from data_prep.space import Space
 from data_prep.splits import Split
 from data_prep.statistics import Statistics
+from vmmoe_jax.config import ModelConfig
 from vmmoe_jax.metrics import unit
 
 WIDTH = 12
@@ -64,6 +65,7 @@ class FakeModel:
     space: Space = SPACE
     domains: tuple = ()
     step: int = 7
+    config: ModelConfig = field(default_factory=lambda: ModelConfig(experts=4))
     tags_given: list = field(default_factory=list)
 
     def read(self, documents, *, domain=None, roles=None):

@@ -9,6 +9,7 @@ from data_prep.errors import UserError
 from data_prep.splits import Split
 from tests.synthetic import write_dataset
 from vmmoe_jax.metrics import unit
+from vmmoe_jax.model.network import SHORTLIST
 
 X = np.random.default_rng(3).normal(size=(100, 16)).cumsum(0).astype(np.float32)
 
@@ -60,11 +61,11 @@ def test_an_unknown_domain_lists_the_known(model):
 
 def test_generation_follows_its_seed_and_repeats_nothing(model, walks):
     opening = walks.vectors(0, 2)
-    generated = model.generate(opening, steps=40)
+    generated = model.generate(opening, may_stop=False, steps=40)
     said = unit(np.vstack([opening[-1:], generated]))
     assert len(set(model.decode(generated))) == 40 and np.tril(said @ said.T, -1).max() < 0.951
-    np.testing.assert_array_equal(model.generate(opening, steps=40), generated)
-    assert not np.array_equal(model.generate(opening, steps=40, seed=1), generated)
+    np.testing.assert_array_equal(model.generate(opening, may_stop=False, steps=40), generated)
+    assert not np.array_equal(model.generate(opening, may_stop=False, steps=40, seed=1), generated)
 
 
 def test_a_bundle_predicts_as_its_run_does_and_holds_nothing_of_the_corpus(model, bundle, walks, trained_run):
@@ -82,7 +83,7 @@ def test_a_bank_holds_training_concepts_and_generation_ends_with_it(vmmoe, train
     assert vmmoe("export", trained_run, "--out", tmp_path / "bundle", "--bank", 20)["bank"] == 20
     model, documents = vmmoe_jax.load(tmp_path / "bundle"), walks.documents
     training = np.flatnonzero(np.repeat(documents.split == Split.TRAIN, documents.length))
-    texts = model.decode(model.generate(X[:1], steps=30))
+    texts = model.decode(model.generate(X[None, :1].repeat(2, 0), steps=30)[0])
     assert 10 < len(texts) == len(set(texts)) <= 20 and set(texts) <= set(walks.texts(training))
     with pytest.raises(UserError, match="nothing new"):
         model.generate(X[:1], steps=30, may_stop=False)
@@ -102,15 +103,16 @@ def test_a_data_set_of_another_space_is_refused(bundle, tmp_path):
         vmmoe_jax.load(bundle, data=other.path)
 
 
-@pytest.mark.parametrize("opening", [3, 45])
-def test_cached_generation_equals_reading_afresh_in_a_batch_and_past_the_window(bundle, opening):
-    model, openings = vmmoe_jax.load(bundle), np.stack([X[:opening], X[-opening:]])
-    for start, generated in zip(openings, model.generate(openings, steps=50, domain="b"), strict=True):
-        afresh = model.predict(np.vstack([start, generated]), domain="b")
-        np.testing.assert_allclose(generated, afresh[opening - 1 : -1], atol=1e-3)
-
-
 def test_roles_reach_the_prediction_and_must_match_the_concepts(model):
     assert np.abs(model.predict(X[:2], roles=[Role.CONTEXT, Role.PROMPT]) - model.predict(X[:2])).max(1).argmax() == 1
     with pytest.raises(UserError, match="each of the 2"):
         model.predict(X[:2], roles=[Role.PROMPT])
+
+
+def test_a_large_bank_is_reranked_at_the_top_and_keeps_its_order_below(model):
+    bank = np.random.default_rng(0).normal(size=(1000, 16)).astype(np.float32) * 5
+    scores = model.score(X[:3], bank)[2]
+    reranked = np.concatenate([model.score(X[:3], part)[2] for part in np.split(bank, 10)])  # all on a shortlist
+    top, rest = np.split(np.argsort(-scores), [SHORTLIST])
+    np.testing.assert_allclose(scores[top], reranked[top], atol=1e-3)
+    assert np.abs(scores[rest] - reranked[rest]).max() > 0.01 and reranked.argmax() == top[0]

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from data_prep.document import Role
 from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax.config import load_config
@@ -33,7 +34,7 @@ def test_an_epoch_meets_every_pair_once_in_full_rows_and_a_new_order():
     for epoch in range(2):
         rows = [stream[epoch * stream.rows_per_epoch + row] for row in range(stream.rows_per_epoch)]
         assert sum(sum(stretch.length for stretch in row) != 16 for row in rows) <= 1
-        orders.append([i for row in rows for start, length, _ in row for i in range(start, start + length)])
+        orders.append([i for row in rows for start, length, *_ in row for i in range(start, start + length)])
         assert sorted(orders[-1]) == sorted(set(range(lengths.sum())) - set(starts + lengths - 1))
     assert orders[0] != orders[1]
 
@@ -41,13 +42,15 @@ def test_an_epoch_meets_every_pair_once_in_full_rows_and_a_new_order():
 @pytest.mark.parametrize("split", [Split.TRAIN, Split.VALIDATION])
 def test_targets_follow_their_inputs_and_nothing_comes_from_another_split(walks, split):
     known, batch = pairs(walks, split), batches(walks, split=split).at(3)
-    real = batch.rows.real
+    real = batch.rows.predicting
     for vector, target, tag in zip(
         *(a[real] for a in (batch.rows.vectors, batch.targets.vectors, batch.rows.domain)), strict=True
     ):
         next_concept, domain = known[vector.tobytes()]
         assert target.tobytes() == next_concept and tag in (domain, -1)
-    assert {vector.tobytes() for vector in batch.negatives.vectors} <= {target for target, _ in known.values()}
+    assert {vector.tobytes() for vector in np.concatenate(batch.negatives.vectors)} <= {
+        target for target, _ in known.values()
+    }
     assert (batch.rows.domain[real] == -1).any() == (split == Split.TRAIN)
 
 
@@ -64,7 +67,9 @@ def test_a_process_reads_its_own_rows_of_the_same_batch(walks):
 
 
 def test_windows_grow_with_the_curriculum_while_the_shapes_stay(walks):
-    source = batches(walks, "curriculum.windows=[[2,4],[8],[16]]", "curriculum.switch_at=[0.25,0.5]")
+    source = batches(
+        walks, "curriculum.windows=[[2,4],[8],[16]]", "curriculum.switch_at=[0.25,0.5]", "model.endings=false"
+    )
     seen = [source.at(step) for step in (9, 10, 20)]
     assert [batch.rows.position.max() + 1 for batch in seen] == [4, 8, 16]
     assert len({str(jax.tree.map(np.shape, batch)) for batch in seen}) == 1
@@ -84,3 +89,26 @@ def test_domain_weights_set_each_domains_share_of_the_rows(walks, weights, share
 def test_domain_weights_must_name_every_domain(walks):
     with pytest.raises(UserError, match="each of a, b"):
         batches(walks, "train.domain_weights={a: 1, c: 1}")
+
+
+def test_a_given_ending_is_the_concept_after_its_windows_last_target_and_never_a_target(walks):
+    known, batch = pairs(walks, Split.TRAIN), batches(walks, "train.ending_share=0.9").at(0)
+    rows, fronts = batch.rows, np.argwhere(batch.rows.role == Role.ENDING)
+    assert len(fronts) > 8 and not rows.predicting[tuple(fronts.T)].any()
+    for row, front in fronts:
+        window = (rows.sequence_id[row] == rows.sequence_id[row, front]) & rows.predicting[row]
+        targets, ending = [target.tobytes() for target in batch.targets.vectors[row, window]], rows.vectors[row, front]
+        assert known[targets[-1]][0] == ending.tobytes() and ending.tobytes() not in targets
+        assert rows.remaining[row, window].tolist() == list(range(len(targets), 0, -1))
+
+
+def test_only_a_documents_last_concept_closes_it(walks):
+    known, batch = pairs(walks, Split.TRAIN), batches(walks).at(1)
+    closes, targets = (array[batch.rows.predicting] for array in (batch.targets.closes, batch.targets.vectors))
+    assert closes.any() and closes.tolist() == [target.tobytes() not in known for target in targets]
+
+
+def test_a_rows_negatives_are_mostly_of_its_own_domain(walks):
+    domain_of, batch = dict(pairs(walks, Split.TRAIN).values()), batches(walks, "train.tag_dropout=0").at(0)
+    for pool, domain in zip(batch.targets.pool, batch.rows.domain[:, 0], strict=True):
+        assert np.mean([domain_of[vector.tobytes()] == domain for vector in batch.negatives.vectors[pool]]) > 0.85

@@ -9,6 +9,7 @@ from tests.networks import assert_trees_close, batch, blueprint, busy_weights, s
 from vmmoe_jax.train.step import Trainer
 
 CONFIG = small_config("model.layers=1", "model.top_k=1")
+OTHER_PARTS = "model.mixers=[mamba]", "model.router=xmoe", "model.shared_expert=true", "train.expert_dropout=0.25"
 BATCH = batch([[(20 * row, 3 + row), (200 + 9 * row, 5)] for row in range(8)], length=16)
 
 
@@ -36,8 +37,8 @@ def test_gradients_and_metrics_are_the_same_on_any_mesh_even_if_one_expert_gets_
         assert_trees_close(gradients_on(shape)(one_expert=one_expert), expected)
 
 
-def test_four_devices_agree_with_one_when_concepts_have_two_experts():
-    config = small_config("model.layers=1")
+def test_four_devices_agree_with_one_on_mamba_xmoe_and_two_experts_a_concept():
+    config = small_config("model.layers=1", *OTHER_PARTS)
     assert_trees_close(gradients_on((1, 2, 2), config)(), gradients_on((1, 1, 1), config)())
 
 
@@ -46,8 +47,9 @@ def test_accumulation_and_rematerialisation_change_no_gradient():
         "model.layers=1",
         "train.dropout=0",
         "loss.balance=0",
-        "loss.diversity=0",
-    ]  # those two see one part at a time
+        "loss.diversity=0",  # those two see one part at a time
+        "model.sample_head=false",  # and each part has its own noise
+    ]
     expected = gradients_on((1, 1, 1), small_config(*plain))()
     actual = gradients_on((1, 1, 2), small_config(*plain, "train.accumulate=2"), remat=True)()
     assert_trees_close(actual[0], expected[0])

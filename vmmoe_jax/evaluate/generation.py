@@ -1,0 +1,111 @@
+"""The `generation` part of an evaluation: the closed loop, samples against the mean, and the way to an ending."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from data_prep.dataset import Dataset
+from data_prep.splits import Split
+from vmmoe_jax.bridge.judge import CRITERIA, Judge, prompts_for
+from vmmoe_jax.evaluate.draws import one_step
+from vmmoe_jax.evaluate.generation_tables import MODES
+from vmmoe_jax.evaluate.middles import Middles, Spans
+from vmmoe_jax.evaluate.pool import Pool, borrowing_pool, domain_pool, domain_rng
+from vmmoe_jax.evaluate.rollouts import OPENING, Rollouts, Steps
+from vmmoe_jax.evaluate.sample import CONTEXT_CONCEPTS
+from vmmoe_jax.evaluate.text_scores import RoundTrip
+from vmmoe_jax.infer.model import Model
+from vmmoe_jax.infer.options import Sampling
+from vmmoe_jax.metrics import unit
+
+log = logging.getLogger(__name__)
+
+_PER_ROLLOUT = 4  # positions for one step ahead, and spans for the way to an ending
+
+
+@dataclass(frozen=True)
+class GenerationTrial:
+    dataset: Dataset
+    split: Split = Split.VALIDATION
+    rollouts: int = 32  # for each domain
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    decoder: RoundTrip | None = None  # without one, outputs are snapped to training concepts
+    judge: Callable[[], Judge] | None = None
+    judge_samples: int = 0  # for each line of a domain's table
+
+    def run(self, models: Mapping[str, Model]) -> dict[str, Any]:
+        domains = {name: figures for name in self.dataset.domains if (figures := self._of_domain(models, name))}
+        return {"sampling": dataclasses.asdict(self.sampling), "decoded": bool(self.decoder), "domains": domains}
+
+    def _of_domain(self, models: Mapping[str, Model], domain: str) -> dict[str, Any] | None:
+        seed, most = 0, _PER_ROLLOUT * self.rollouts  # the same openings, whatever the samples' seed
+        pool = domain_pool(self.dataset, self.split, domain, seed)
+        training = borrowing_pool(self.dataset, Split.TRAIN, domain, seed)
+        tuning = borrowing_pool(self.dataset, Split.VALIDATION, domain, seed)
+        if not (pool and training and tuning):
+            return None
+        if not (rollouts := Rollouts(pool, training, self.rollouts, domain_rng(seed, domain, "rollouts"))):
+            return None
+        log.info("%r: generating from %d openings", domain, len(rollouts))
+        round_trip = self.decoder or self._retrieval(training)
+        spans, tuning_spans = (Spans(part, most, domain_rng(seed, domain, "spans")) for part in (pool, tuning))
+        middles = Middles(spans, tuning_spans, training)
+        positions = domain_rng(seed, domain, "draws").permutation(pool.positions)[:most]
+
+        def snap(vectors: np.ndarray) -> np.ndarray:
+            return round_trip(vectors)[1]
+
+        def line(outputs: Steps, counted: np.ndarray, *, real: bool = False) -> dict[str, Any]:
+            coherence = self._coherence(rollouts, outputs, counted, None if real else round_trip)
+            return rollouts.measure(outputs, counted) | {"coherence": coherence}
+
+        def of_model(model: Model) -> dict[str, Any]:
+            tag, heads = domain if domain in model.domains else None, {}
+            figures: dict[str, Any] = {}
+            if model.config.sample_head:
+                heads["sample"] = self.sampling
+                figures["one_step"] = one_step(model, tag, pool, positions, self.sampling, snap)
+            heads["mean"] = dataclasses.replace(self.sampling, temperature=0)
+            figures["closed_loop"] = {
+                head: {mode: line(*rollouts.made(mode, model, tag, sampling, snap)) for mode in MODES}
+                for head, sampling in heads.items()
+            }
+            if model.config.endings and spans:
+                figures["middles"] = middles.measure(model, tag, np.random.default_rng(seed))
+            return figures
+
+        return {
+            "rollouts": len(rollouts),
+            "real": line(rollouts.real, rollouts.within, real=True),
+            "models": {name: of_model(model) for name, model in models.items()},
+        }
+
+    def _retrieval(self, training: Pool) -> RoundTrip:
+        keys, ids = unit(training.vectors), training.ids
+
+        def round_trip(vectors: np.ndarray) -> tuple[list[str], np.ndarray]:
+            rows = (vectors @ keys.T).argmax(1)
+            return self.dataset.texts(ids[rows]) if self.judge else [], training.vectors[rows]
+
+        return round_trip
+
+    def _coherence(
+        self, rollouts: Rollouts, outputs: Steps, counted: np.ndarray, round_trip: RoundTrip | None
+    ) -> float | None:
+        """The judge's mean rating of one step in each of a few rollouts, after the steps before it."""
+        if not self.judge:
+            return None
+        rng, prompts = np.random.default_rng(self.sampling.seed), []
+        for ids, steps, length in list(zip(rollouts.ids, outputs, counted.sum(1), strict=True))[: self.judge_samples]:
+            stop = 1 + int(rng.random() * length)
+            made = round_trip(steps[:stop][-CONTEXT_CONCEPTS - 1 :])[0] if round_trip else []
+            *context, last = [*self.dataset.texts(ids[: OPENING + (0 if round_trip else stop)]), *made]
+            prompts.append(
+                dict(zip(CRITERIA, prompts_for(context[-CONTEXT_CONCEPTS:], last), strict=True))["coherence"]
+            )
+        ratings = self.judge().rate(prompts)
+        return None if np.isnan(ratings).all() else float(np.nanmean(ratings))

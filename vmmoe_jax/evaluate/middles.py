@@ -1,0 +1,110 @@
+"""Given only an opening and an ending, how well the hidden concepts between them are ranked."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Float32
+
+from data_prep.statistics import Statistics
+from vmmoe_jax import metrics
+from vmmoe_jax.evaluate.baselines import SHRINKAGES, cosine_scorer
+from vmmoe_jax.evaluate.comparison import compare
+from vmmoe_jax.evaluate.markov import MarkovBridge
+from vmmoe_jax.evaluate.pool import Pool
+from vmmoe_jax.evaluate.scoring import require_finite
+from vmmoe_jax.infer.model import Model
+
+OPENING, MIDDLE = 4, 4
+_DECAYS = (0.0, 0.6, 1.0)  # of the opening's average
+_LEANS = (0.4, 0.7, 1.0)  # how far along the way to the ending the line is followed
+
+Ranks = Float[np.ndarray, "spans steps"]  # reciprocal
+Guess = Callable[["Spans"], Float32[np.ndarray, "spans steps width"]]
+
+
+class Spans:
+    """Stretches of a pool's documents that do not overlap: an opening, a middle, and one concept as the ending."""
+
+    def __init__(self, pool: Pool, most: int, rng: np.random.Generator) -> None:
+        size = OPENING + MIDDLE + 1
+        place = np.arange(len(pool.document)) - pool.bounds[pool.document]
+        firsts = np.flatnonzero((place % size == 0) & (place + size <= pool.lengths[pool.document]))
+        self.pool, self.rows = pool, np.sort(rng.permutation(firsts)[:most])[:, None] + np.arange(size)
+        self.openings, self.endings = pool.vectors[self.rows[:, :OPENING]], pool.vectors[self.rows[:, -1]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def reciprocal_ranks(self, scores_by_step: Iterable[Float32[np.ndarray, "spans candidates"]]) -> Ranks:
+        """The given concepts are no rivals. The rest of the middle is."""
+        texts, ranks = self.pool.candidate[self.rows], []
+        for step, scores in enumerate(scores_by_step):
+            require_finite(scores, "a guess at a middle gave a score")
+            rivals = np.ones(scores.shape, bool)
+            np.put_along_axis(rivals, texts[:, [*range(OPENING), OPENING + step, -1]], False, axis=1)
+            ranks.append(metrics.rank(scores[np.arange(len(self)), texts[:, OPENING + step]], scores, rivals))
+        return 1 / np.column_stack(ranks)
+
+
+class Middles:
+    """One domain's spans, and the baselines' ranks on them. Those are fitted on `training` and tuned on `tuning`."""
+
+    def __init__(self, spans: Spans, tuning: Spans, training: Pool) -> None:
+        self.spans, self._tuning, self._training = spans, tuning, training
+        statistics = Statistics.of([training.vectors], training.vectors.shape[1])
+        self._scorer = cache(lambda pool, shrinkage: cosine_scorer(pool.candidates, statistics, shrinkage))
+
+    def measure(self, model: Model, domain: str | None, rng: np.random.Generator) -> dict[str, Any]:
+        ranks = {
+            "with_ending": self._of_model(model, domain, self.spans.endings),
+            "forward_only": self._of_model(model, domain, None),
+            **self._baselines,
+        }
+        figures = {name: {"mrr": of_spans.mean(1)} for name, of_spans in ranks.items()}
+        counts = np.unique(self.spans.pool.document[self.spans.rows[:, 0]], return_counts=True)[1]
+        ours = figures.pop("with_ending")
+        return {
+            "spans": len(self.spans),
+            "mrr": {name: float(of_spans.mean()) for name, of_spans in ranks.items()},
+            "against": {name: compare(ours, theirs, counts, rng)["mrr"] for name, theirs in figures.items()},
+        }
+
+    def _of_model(self, model: Model, domain: str | None, endings: np.ndarray | None) -> Ranks:
+        """No true middle concept is fed back. The model reads on from its own expectation of each."""
+        follower = model.follow(self.spans.openings, MIDDLE, ending=endings, domain=domain)
+        forecasts = [next(follower)]
+        while len(forecasts) < MIDDLE:
+            forecasts.append(follower.send(np.asarray(forecasts[-1].expected)[:, 0]))
+        scorer = model.scorer(self.spans.pool.candidates)
+        return self.spans.reciprocal_ranks(scorer(forecast.queries()) for forecast in forecasts)
+
+    @cached_property
+    def _baselines(self) -> dict[str, Ranks]:
+        markov = MarkovBridge(self._training)
+        return {
+            "interpolation": self._best([_interpolation(*setting) for setting in product(_DECAYS, _LEANS)]),
+            "markov_bridge": self._best([lambda spans: markov.between(spans.openings[:, -1], spans.endings, MIDDLE)]),
+        }
+
+    def _best(self, guesses: list[Guess]) -> Ranks:
+        def ranks(spans: Spans, guess: Guess, shrinkage: float | None) -> Ranks:
+            return spans.reciprocal_ranks(map(self._scorer(spans.pool, shrinkage), guess(spans).swapaxes(0, 1)))
+
+        # One choice after the other, which costs a third of trying every pair.
+        guess, shrinkage, tuning = guesses[len(guesses) // 2], SHRINKAGES[-1], self._tuning
+        if tuning:
+            shrinkage = max(SHRINKAGES, key=lambda option: ranks(tuning, guess, option).mean())
+            guess = max(guesses, key=lambda option: ranks(tuning, option, shrinkage).mean())
+        return ranks(self.spans, guess, shrinkage)
+
+
+def _interpolation(decay: float, lean: float) -> Guess:
+    def guess(spans: Spans) -> np.ndarray:
+        start = np.average(spans.openings, axis=1, weights=decay ** np.arange(OPENING)[::-1])
+        along = lean * np.arange(1, MIDDLE + 1)[:, None] / (MIDDLE + 1)
+        return ((1 - along) * start[:, None] + along * spans.endings[:, None]).astype(np.float32)
+
+    return guess
