@@ -77,7 +77,7 @@ def _middles(generation: dict[str, Any]) -> Table:
         ]
         for label, figures in _parts(generation, "middles")
     ]
-    note = "MRR of 4 hidden concepts between 4 given ones and an ending. Beside each rival is the model's lead."
+    note = "MRR of 4 hidden concepts between a given opening and ending. Beside each rival is the model's lead."
     return Table("to an ending", ["spans", "with the ending", *_RIVALS.values()], rows, note)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,8 @@ from vmmoe_jax.evaluate.pool import Pool
 from vmmoe_jax.evaluate.scoring import require_finite
 from vmmoe_jax.infer.model import Model
 
-OPENING, MIDDLE = 4, 4
-_DECAYS = (0.0, 0.6, 1.0)  # of the opening's average
-_LEANS = (0.4, 0.7, 1.0)  # how far along the way to the ending the line is followed
+OPENING, MIDDLE = 1, 4
+_STEEPNESS = (0.25, 0.5, 0.75, 1.0, 1.5)  # of the line from the opening to the ending, about its midpoint
 
 Ranks = Float[np.ndarray, "spans steps"]  # reciprocal
 Guess = Callable[["Spans"], Float32[np.ndarray, "spans steps width"]]
@@ -85,7 +83,7 @@ class Middles:
     def _baselines(self) -> dict[str, Ranks]:
         markov = MarkovBridge(self._training)
         return {
-            "interpolation": self._best([_interpolation(*setting) for setting in product(_DECAYS, _LEANS)]),
+            "interpolation": self._best([_interpolation(steepness) for steepness in _STEEPNESS]),
             "markov_bridge": self._best([lambda spans: markov.between(spans.openings[:, -1], spans.endings, MIDDLE)]),
         }
 
@@ -93,7 +91,7 @@ class Middles:
         def ranks(spans: Spans, guess: Guess, shrinkage: float | None) -> Ranks:
             return spans.reciprocal_ranks(map(self._scorer(spans.pool, shrinkage), guess(spans).swapaxes(0, 1)))
 
-        # One choice after the other, which costs a third of trying every pair.
+        # One choice after the other, which costs half of trying every pair.
         guess, shrinkage, tuning = guesses[len(guesses) // 2], SHRINKAGES[-1], self._tuning
         if tuning:
             shrinkage = max(SHRINKAGES, key=lambda option: ranks(tuning, guess, option).mean())
@@ -101,10 +99,10 @@ class Middles:
         return ranks(self.spans, guess, shrinkage)
 
 
-def _interpolation(decay: float, lean: float) -> Guess:
+def _interpolation(steepness: float) -> Guess:
     def guess(spans: Spans) -> np.ndarray:
-        start = np.average(spans.openings, axis=1, weights=decay ** np.arange(OPENING)[::-1])
-        along = lean * np.arange(1, MIDDLE + 1)[:, None] / (MIDDLE + 1)
+        start = spans.openings.mean(1)
+        along = 0.5 + steepness * (np.arange(1, MIDDLE + 1)[:, None] / (MIDDLE + 1) - 0.5)
         return ((1 - along) * start[:, None] + along * spans.endings[:, None]).astype(np.float32)
 
     return guess

@@ -11,7 +11,7 @@ MAX_DRAFTS = 256
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 1.0  # scales the noise that a sample starts from. At 0 the mean head stands in
+    temperature: float = 0.8  # scales the noise that a sample starts from. At 0 the mean head stands in
     guidance: float = 1.0  # above 1, a sample leans further toward what its context makes likely
     drafts: int = 4  # samples a step, for the rank head to choose among
     seed: int = 0

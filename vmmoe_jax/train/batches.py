@@ -16,7 +16,7 @@ from vmmoe_jax.train.curriculum import stage_at
 from vmmoe_jax.train.stream import RowStream, Stretch
 
 _WINDOWS, _NEGATIVES = 1, 2  # keep their random draws apart
-_WITH_ENDING = tuple(range(4, 25))  # window lengths: an ending farther off says little
+_WITH_ENDING = (3, 4, 5, 6, 8, 10, 12, 16, 24)  # window lengths: an ending farther off says little
 _STRANGERS = 0.1  # a pool's negatives from any domain, for each one from its own
 _NEGATIVE_STRETCHES = 128  # a record holds a block of vectors, so reading them singly would waste most of each
 
@@ -127,7 +127,7 @@ class Batches:
 
     def _negatives(self, step: int) -> Concepts:
         rng, wanted = np.random.default_rng([self.seed, _NEGATIVES, step]), self.config.negatives
-        each = max(wanted // _NEGATIVE_STRETCHES, 1)
+        each = max(wanted // _NEGATIVE_STRETCHES, 8)
         stretches: list[Stretch] = []
         for pool in range(self.pools):
             # Its own domains give the rivals worth having. A few from the others keep the domains apart.

@@ -16,7 +16,7 @@ from vmmoe_jax.train.exposure import exposed
 from vmmoe_jax.train.routing_losses import routing_terms
 from vmmoe_jax.train.tally import Tally
 
-_FOCUS = 0.45
+_FOCUS = 0.35
 
 
 def objective(
@@ -61,6 +61,6 @@ def _ranking_terms(network: Network, outputs: Outputs, batch: Batch, targets: Ve
 def _focused(cross_entropy: PerCell) -> PerCell:
     """`(1 - p^q) / q`, which is cross-entropy as `q` nears 0.
 
-    A target that nothing could have foreseen pulls less, so a head learns to put likely ones first rather than to hedge.
+    A target that nothing could have foreseen pulls less, so the head puts likely ones first and does not hedge.
     """
     return -jnp.expm1(-_FOCUS * cross_entropy) / _FOCUS

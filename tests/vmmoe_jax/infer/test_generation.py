@@ -67,10 +67,10 @@ def test_the_seed_decides_the_samples_temperature_their_spread_and_guidance_move
 
 def test_evaluation_sees_what_samples_and_an_ending_are_worth(model, data):
     figures = GenerationTrial(data, Split.VALIDATION).run({"it": model})["domains"]["forks"]["models"]["it"]
-    sample, mean, mrr = figures["one_step"]["sample"], figures["one_step"]["mean"], figures["middles"]["mrr"]
+    sample, mean = figures["one_step"]["sample"], figures["one_step"]["mean"]
     assert sample["energy_score"] < mean["energy_score"]
     assert sample["round_trip_to_itself"] > mean["round_trip_to_itself"]
-    assert mrr["with_ending"] > mrr["forward_only"]
+    assert figures["middles"]["against"]["interpolation"]["verdict"] == "beats"
     assert figures["closed_loop"]["mean"]["quantised"]["nearest_distance"] == pytest.approx([0, 0, 0], abs=1e-5)
 
 

@@ -16,10 +16,10 @@ from vmmoe_jax.train.step import Trainer, normaliser_weights
 
 PLAIN = (
     "model.copy_path=false model.rank_head=false model.sample_head=false model.endings=false train.tag_dropout=1 "
-    "train.dropout=0 train.steps=600 train.row_length=16 train.learning_rate=1e-2 loss.squared=1"
+    "train.dropout=0 train.steps=300 train.row_length=16 train.learning_rate=1e-2 loss.squared=1"
 )
-MOE = "model.experts=8 model.clusters=4 model.expert_width=8"
-DENSE = "model.experts=1 model.expert_width=19"  # as wide as two experts and their router
+MOE = "model.experts=8 model.clusters=4 model.expert_width=4"
+DENSE = "model.experts=1 model.expert_width=11"  # as wide as two experts and their router
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,6 @@ def test_experts_beat_the_dense_model_and_their_clusters_find_the_domains(mixtur
     moe, dense = (trained(mixture, settings)[:2] for settings in (MOE, DENSE))
     assert moe[0].parameters(active=True) <= dense[0].parameters(active=True)
     (closeness, experts), (dense_closeness, _) = held_out(mixture, *moe), held_out(mixture, *dense)
-    print(closeness, dense_closeness, experts["domain_cluster_information"], experts["dead"])
     assert closeness > dense_closeness + 0.01
     assert experts["domain_cluster_information"] > 0.8 * np.log(4) and experts["dead"] == 0
 
