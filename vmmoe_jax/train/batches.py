@@ -1,6 +1,6 @@
 """Batches, each a pure function of (data, seed, step), so that resuming needs no iterator state."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import grain
@@ -14,6 +14,7 @@ from vmmoe_jax.config import Config
 from vmmoe_jax.model.rows import NO_DOMAIN, Rows, Window, pack
 from vmmoe_jax.train.curriculum import stage_at
 from vmmoe_jax.train.stream import RowStream, Stretch
+from vmmoe_jax.train.task import Source
 
 _WINDOWS, _NEGATIVES = 1, 2  # keep their random draws apart
 _WITH_ENDING = tuple(range(4, 25))  # window lengths: an ending farther off says little
@@ -47,7 +48,7 @@ def pool_count(domains: int) -> int:
     return min(domains, 4)
 
 
-class Batches:
+class Batches(Source):
     """One split's batches. `share` picks the rows of each that this process reads."""
 
     def __init__(
@@ -86,10 +87,6 @@ class Batches:
         if not self.training:
             return len(self.config.curriculum.windows) - 1
         return stage_at(step, self.config, steps_per_epoch=self.steps_per_epoch)
-
-    def prefetched(self, start: int, stop: int) -> Iterable[Batch]:
-        options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
-        return grain.MapDataset.range(start, stop).map(self.at).to_iter_dataset(options)
 
     def at(self, step: int) -> Batch:
         stretches: list[Stretch] = []

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from data_prep.errors import UserError
-from vmmoe_jax.model.blueprint import Blueprint, Weights
+from vmmoe_jax.model.blueprint import Structure, Weights
 from vmmoe_jax.train import cluster
 from vmmoe_jax.train.step import State
 
@@ -52,7 +52,7 @@ def read_facts(checkpoint: Path) -> dict[str, Any]:
     return _read(checkpoint / "facts")
 
 
-def read_weights(checkpoint: Path, blueprint: Blueprint) -> Weights:
+def read_weights(checkpoint: Path, blueprint: Structure) -> Weights:
     return _read(checkpoint / "weights", blueprint.shapes)
 
 

@@ -11,10 +11,7 @@ from vmmoe_jax.train.tally import Tally
 
 
 class Meter:
-    """`utilisation` is the share of the devices' peak that one concept a second takes."""
-
-    def __init__(self, utilisation: float = 0.0) -> None:
-        self.utilisation = utilisation
+    def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> float:
@@ -41,11 +38,10 @@ class Meter:
         self.settle()
         return {name: value.tolist() for name, value in self._total.compute().items()} if self._total else {}
 
-    def read(self) -> dict[str, Any]:
-        """The averages and the speed, in real concepts, since the last restart."""
-        averages = self.averages()
-        speed = float(self._total.counts["cosine"] if self._total else 0) / (time.perf_counter() - self._since)
-        return averages | {"concepts_per_second": speed, "mfu": speed * self.utilisation}
+    def speed(self) -> float:
+        """Of what the loss is an average of, in a second, since the last restart."""
+        self.settle()
+        return float(self._total.counts["loss"] if self._total else 0) / (time.perf_counter() - self._since)
 
 
 def diverged(what: str, step: int) -> UserError:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from data_prep.files import write_atomically
-from vmmoe_jax.train.run import METRICS, TENSORBOARD, Run
+from vmmoe_jax.train.run import METRICS, TENSORBOARD, Folder
+from vmmoe_jax.train.task import Task
 from vmmoe_jax.train.tensorboard import EventWriter, metric_writers
 
 log = logging.getLogger(__name__)
@@ -17,8 +18,8 @@ log = logging.getLogger(__name__)
 class Log:
     """Steps after `resumed_at` will be trained again, so what was logged of them goes."""
 
-    def __init__(self, run: Run, *, resumed_at: int) -> None:
-        self.lines, self.steps = run.folder / METRICS, run.config.train.steps
+    def __init__(self, run: Folder, task: Task, *, resumed_at: int) -> None:
+        self.lines, self.task = run.folder / METRICS, task
         kept = (json.dumps(line) + "\n" for line in run.history() if line["step"] <= resumed_at)
         write_atomically(self.lines, "".join(kept).encode())
         self.events = metric_writers.AsyncWriter(EventWriter(run.folder / TENSORBOARD, resumed_at=resumed_at))
@@ -30,13 +31,11 @@ class Log:
         with self.lines.open("a") as file:  # closed each time, since a mounted bucket uploads only then
             file.write(json.dumps({"step": step, **values}) + "\n")
         self.events.write_scalars(step, dict(_scalars(values)))
-        shown = [f"step {step}/{self.steps}", f"loss {values['loss']:.3f}", f"cosine {values['cosine']:.3f}"]
-        shown.append(f"{values['concepts_per_second']:,.0f} concepts/s")
-        validation = [name for name in ("loss", "cosine", "mrr") if f"validation/{name}" in values]
-        if validation:
-            shown.append(
-                "validation: " + "  ".join(f"{name} {values[f'validation/{name}']:.3f}" for name in validation)
-            )
+        unit, names = self.task.unit, self.task.shown
+        shown = [f"step {step}/{self.task.train.steps}", *(f"{n} {values[n]:.3f}" for n in names if n in values)]
+        shown.append(f"{values[f'{unit}_per_second']:,.0f} {unit}/s")
+        if validated := [f"{n} {values[f'validation/{n}']:.3f}" for n in names if f"validation/{n}" in values]:
+            shown += [f"validation: {validated[0]}", *validated[1:]]
         log.info("  ".join(shown))
 
 

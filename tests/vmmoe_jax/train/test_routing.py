@@ -12,7 +12,8 @@ from vmmoe_jax.evaluate.experts import expert_figures
 from vmmoe_jax.metrics import cosine
 from vmmoe_jax.model.blueprint import Blueprint
 from vmmoe_jax.train.batches import Batches
-from vmmoe_jax.train.step import Trainer, normaliser_weights
+from vmmoe_jax.train.next_concept import normaliser_weights
+from vmmoe_jax.train.step import Trainer
 
 PLAIN = (
     "model.copy_path=false model.rank_head=false model.sample_head=false model.endings=false train.tag_dropout=1 "
