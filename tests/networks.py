@@ -12,6 +12,7 @@ from vmmoe_jax.model.rows import Window, pack
 from vmmoe_jax.train.batches import Batch, Concepts, Targets
 
 WIDTH = 12
+LEAN = "model.reranker=false", "model.sample_head=false"  # compiles sooner, for tests that are about something else
 CONCEPTS = np.random.default_rng(0).normal(size=(400, WIDTH)).astype(np.float16)
 
 

@@ -92,11 +92,11 @@ class Middles:
             return spans.reciprocal_ranks(map(self._scorer(spans.pool, shrinkage), guess(spans).swapaxes(0, 1)))
 
         # One choice after the other, which costs half of trying every pair.
-        guess, shrinkage, tuning = guesses[len(guesses) // 2], SHRINKAGES[-1], self._tuning
-        if tuning:
-            shrinkage = max(SHRINKAGES, key=lambda option: ranks(tuning, guess, option).mean())
-            guess = max(guesses, key=lambda option: ranks(tuning, option, shrinkage).mean())
-        return ranks(self.spans, guess, shrinkage)
+        middling, tuning = guesses[len(guesses) // 2], self._tuning
+        if not tuning:
+            return ranks(self.spans, middling, SHRINKAGES[-1])
+        shrinkage = max(SHRINKAGES, key=lambda option: ranks(tuning, middling, option).mean())
+        return ranks(self.spans, max(guesses, key=lambda option: ranks(tuning, option, shrinkage).mean()), shrinkage)
 
 
 def _interpolation(steepness: float) -> Guess:

@@ -132,7 +132,7 @@ def bucket(size: int, *, least: int = 32) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
-def padded(array: np.ndarray, size: int) -> np.ndarray:
+def padded(array: np.ndarray | jax.Array, size: int) -> np.ndarray:
     return np.pad(array, [(0, size - len(array)), *[(0, 0)] * (array.ndim - 1)])
 
 

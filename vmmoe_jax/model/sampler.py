@@ -1,7 +1,7 @@
 """The sample head: a distribution over the next vector, by flow matching, and the chance that a document ends.
 
 A path runs from noise at time 0 to a concept at time 1, as `time * concept + (1 - time) * noise`. The head looks at a
-point on it and names the clean concept. It only reads the backbone, so it costs the other heads nothing in quality.
+point on it and names the clean concept. It only reads the backbone, and sends it no gradient.
 """
 
 from collections.abc import Callable

@@ -148,8 +148,9 @@ def test_a_bundle_with_no_bank_writes_and_never_repeats(vmmoe, trained, trained_
     monkeypatch.setattr("data_prep.concepts.split_text", lambda text, _: [text])
     vmmoe("export", trained_run, "--out", tmp_path / "bundle")
     generate = ["generate", tmp_path / "bundle", words.texts(0)[0], "--decoder", trained[0], "--steps"]
-    result = vmmoe(*generate, 8)
+    result = vmmoe(*generate, 8, "--no-stop")
     assert len({*result["opening"], *result["sentences"]}) == 9 and not result["retrieved"]
-    assert vmmoe(*generate, 8) == result
+    assert vmmoe(*generate, 8, "--no-stop") == result
     monkeypatch.setattr("vmmoe_jax.bridge.trained.first_guess", lambda _, rows, **__: ["a dog", "", "a " * 40, "a dog"])
     assert vmmoe(*generate, 8)["sentences"] == ["a dog"]
+    assert "nothing new" in vmmoe(*generate, 8, "--ending", words.texts(1)[0], fails=True)

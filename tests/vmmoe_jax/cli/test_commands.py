@@ -39,8 +39,9 @@ def test_text_goes_in_and_a_bundle_that_continues_text_comes_out(vmmoe, tmp_path
     assert vmmoe("prepare", tmp_path / "tales.jsonl", "--out", tmp_path / "again", "--like", bundle) == prepared
 
     shutil.rmtree(data), shutil.rmtree(run)
-    generated = vmmoe("generate", bundle, "The cat went. A dog saw it.", "--steps", 3, "--domain", "tales")
+    generated = vmmoe("generate", bundle, "The cat went. A dog saw it.", "--steps", 3, "--ending", "The day went.")
     assert generated["opening"] == ["The cat went.", "A dog saw it."] and generated["retrieved"]
+    assert generated["ending"] == ["The day went."]
     assert len(set(generated["sentences"])) == 3 and all(s in " ".join(texts) for s in generated["sentences"])
     assert "empty" in vmmoe("generate", bundle, " ", fails=True)
     with pytest.raises(UserError, match="budget"):
@@ -53,7 +54,7 @@ def test_the_demo_ends_with_the_table_continuations_and_next_commands(tmp_path, 
     monkeypatch.setattr(demo, "PRESET", "tiny")
     assert main(["demo", str(tmp_path / "demo")]) == 0
     shown = capsys.readouterr().out
-    assert all(part in shown for part in ("ridge", "prose", "code", "retrieved", "vmmoe generate"))
+    assert all(part in shown for part in ("ridge", "teacher-forced", "prose", "code", "retrieved", "vmmoe generate"))
     assert "report.html" in shown.splitlines()[-1] and "<svg" in (tmp_path / "demo" / "report.html").read_text()
 
 

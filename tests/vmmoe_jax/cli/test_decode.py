@@ -80,6 +80,7 @@ assert main() == 0 and not {"torch", "sacrebleu"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", program, "evaluate", trained_run, "--data", walks.path, *outputs], check=True)
     page = (tmp_path / "report.html").read_text()
     assert all(part in page for part in ("run, training", "Validation MRR", "entropy", "context length", "Concept "))
+    assert all(part in page for part in ("Dead experts", "topic: a", "sample, raw", "energy score", "Markov bridge"))
     assert str(trained_run.parent) not in page + (tmp_path / "saved" / "sample.json").read_text()
 
 

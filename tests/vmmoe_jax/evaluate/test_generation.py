@@ -1,10 +1,14 @@
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import vmmoe_jax
 from vmmoe_jax.evaluate.draws import energy_score
 from vmmoe_jax.evaluate.experts import expert_figures
+from vmmoe_jax.evaluate.generation import GenerationTrial
+from vmmoe_jax.evaluate.generation_tables import generation_tables
 from vmmoe_jax.evaluate.markov import MarkovBridge, bridge
 from vmmoe_jax.evaluate.middles import Spans
 from vmmoe_jax.evaluate.pool import Pool
@@ -75,3 +79,17 @@ def test_information_is_full_when_each_domain_has_its_cluster_and_an_idle_expert
     assert apart["domain_cluster_information"] == pytest.approx(np.log(2)) and apart["dead"] == 1
     mixed = expert_figures([np.array([[[5, 0, 5, 0]]]), np.array([[[0, 5, 0, 5]]])], [0, 0, 1, 1])
     assert mixed["domain_cluster_information"] == pytest.approx(0) and mixed["dead"] == 0
+
+
+def test_a_decoder_quantises_and_a_judge_rates_each_line(trained_run, walks):
+    def decoder(vectors):
+        return ["written"] * len(vectors), np.ones_like(vectors)
+
+    judge = SimpleNamespace(rate=lambda prompts: np.array([1.0 if "written" in prompt else 5.0 for prompt in prompts]))
+    trial = GenerationTrial(walks, decoder=decoder, judge=lambda: judge, judge_samples=3)
+    generation = trial.run({"it": vmmoe_jax.load(trained_run)})
+    section = generation["domains"]["a"]
+    modes = section["models"]["it"]["closed_loop"]["sample"]
+    assert (modes["quantised"]["loop_rate"], modes["raw"]["loop_rate"]) == (1, 0)
+    assert (section["real"]["coherence"], modes["raw"]["coherence"]) == (5, 1)
+    assert generation_tables(generation)[0].headings[-1] == "coherence"

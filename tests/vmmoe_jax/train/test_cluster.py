@@ -11,13 +11,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.networks import assert_trees_close
+from tests.networks import LEAN, assert_trees_close
 from tests.runs import contents, final_weights, results
 from vmmoe_jax.train.checkpoints import saved_steps
 
 SETTINGS = ["train.steps=100", "train.checkpoint_every=4", "train.log_every=4"]
 # With every expert chosen, another mesh's rounding cannot flip a choice and send the runs apart.
-SMOOTH = "model.top_k=4"
+SMOOTH = "model.top_k=4", *LEAN
 
 
 @pytest.fixture
@@ -61,16 +61,16 @@ def stop_after_a_step(processes, folder):
 
 def test_a_run_survives_a_kill_during_a_save_and_two_changes_of_topology(vmmoe, walks, start, tmp_path):
     run = tmp_path / "run"
-    leader, peer = start(run, 2, SMOOTH, "mesh.expert=2")
+    leader, peer = start(run, 2, *SMOOTH, "mesh.expert=2")
     while not (saved_steps(run / "checkpoints") and list(run.glob("checkpoints/*tmp*"))):
         assert leader.poll() is None, leader.stderr.read()
         time.sleep(0.005)
     peer.kill()
     assert endings([leader])[0] != [0]  # an error, and no hang
 
-    stop_after_a_step(start(run, 1, SMOOTH), run)
-    stop_after_a_step(start(run, 2, SMOOTH, "mesh.fsdp=2"), run)
-    statuses, messages = endings(start(run, 2, SMOOTH, "mesh.fsdp=2"))
+    stop_after_a_step(start(run, 1, *SMOOTH), run)
+    stop_after_a_step(start(run, 2, *SMOOTH, "mesh.fsdp=2"), run)
+    statuses, messages = endings(start(run, 2, *SMOOTH, "mesh.fsdp=2"))
     assert statuses == [0, 0], messages
 
     vmmoe(
@@ -81,7 +81,7 @@ def test_a_run_survives_a_kill_during_a_save_and_two_changes_of_topology(vmmoe, 
         "--out",
         tmp_path / "unbroken",
         *SETTINGS,
-        SMOOTH,
+        *SMOOTH,
         "train.checkpoint_every=100",
     )
     assert_trees_close(final_weights(run), final_weights(tmp_path / "unbroken"), tolerance=2e-3)

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import vmmoe_jax
 from data_prep.files import sole_writer
+from tests.networks import LEAN
 from tests.runs import contents, final_weights, results
 from tests.synthetic import write_dataset
 from vmmoe_jax.train.batches import Batches
@@ -48,10 +49,10 @@ def test_the_model_learns_a_sequence_that_no_baseline_can(vmmoe, tmp_path):
             sequence.append((sequence[-1] + sequence[-2]) % 7)
         documents.append(symbols[sequence] + 0.05 * rng.normal(size=(16, 16)))
     data = write_dataset(tmp_path / "data", {"sums": documents}).path
-    settings = ["train.steps=400", "train.learning_rate=0.01", "train.dropout=0", "loss.rank=0.1"]
+    settings = ["train.steps=400", "train.learning_rate=0.01", "train.dropout=0", "loss.rank=0.1", *LEAN]
     settings += [f"train.{interval}_every=400" for interval in ("log", "validate", "checkpoint")]
     vmmoe("train", "tiny", "--data", data, "--out", tmp_path / "run", *settings)
-    result = vmmoe("evaluate", tmp_path / "run", "--data", data)
+    result = vmmoe("evaluate", tmp_path / "run", "--data", data, "--rollouts", 0)
     assert result["model"]["cosine"] > 0.85 and result["best_baseline"]["cosine"] < 0.65
 
 

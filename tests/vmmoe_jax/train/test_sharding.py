@@ -5,10 +5,10 @@ import jax
 import numpy as np
 import pytest
 
-from tests.networks import assert_trees_close, batch, blueprint, busy_weights, small_config
+from tests.networks import LEAN, assert_trees_close, batch, blueprint, busy_weights, small_config
 from vmmoe_jax.train.step import Trainer
 
-CONFIG = small_config("model.layers=1", "model.top_k=1")
+CONFIG = small_config("model.layers=1", "model.top_k=1", *LEAN)
 OTHER_PARTS = "model.mixers=[mamba]", "model.router=xmoe", "model.shared_expert=true", "train.expert_dropout=0.25"
 BATCH = batch([[(20 * row, 3 + row), (200 + 9 * row, 5)] for row in range(8)], length=16)
 
@@ -37,7 +37,7 @@ def test_gradients_and_metrics_are_the_same_on_any_mesh_even_if_one_expert_gets_
         assert_trees_close(gradients_on(shape)(one_expert=one_expert), expected)
 
 
-def test_four_devices_agree_with_one_on_mamba_xmoe_and_two_experts_a_concept():
+def test_four_devices_agree_with_one_on_every_head_mamba_xmoe_and_two_experts_a_concept():
     config = small_config("model.layers=1", *OTHER_PARTS)
     assert_trees_close(gradients_on((1, 2, 2), config)(), gradients_on((1, 1, 1), config)())
 
@@ -48,7 +48,7 @@ def test_accumulation_and_rematerialisation_change_no_gradient():
         "train.dropout=0",
         "loss.balance=0",
         "loss.diversity=0",  # those two see one part at a time
-        "model.sample_head=false",  # and each part has its own noise
+        *LEAN,
     ]
     expected = gradients_on((1, 1, 1), small_config(*plain))()
     actual = gradients_on((1, 1, 2), small_config(*plain, "train.accumulate=2"), remat=True)()
@@ -57,7 +57,7 @@ def test_accumulation_and_rematerialisation_change_no_gradient():
 
 
 def test_expert_weights_and_their_moments_are_split_and_never_gathered_over_the_expert_axis():
-    config = small_config("model.layers=1", "model.expert_width=22")  # sizes that no other array has
+    config = small_config("model.layers=1", "model.expert_width=22", *LEAN)  # sizes that no other array has
     trainer = Trainer(config, blueprint(config, (1, 2, 4)))
     state, name = trainer.state_shapes, "blocks.0.moe.experts.up"
     for leaf in (state.weights[name], state.optimizer.mu[name], state.optimizer.nu[name]):
