@@ -10,7 +10,7 @@ OPTION = re.compile(r",\s*([A-Za-z]+)=")
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 CHOICES = {"rows": ("documents", "sentences", "concepts"), "quotes": ("yes", "no")}
 NUMBERS = ("header", "solutions", "seed")
-ROW_OPTIONS = ("column", "rows", "group", "schema", "solutions")
+ROW_OPTIONS = ("column", "rows", "group", "schema", "solutions", "prompt", "response")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Options:
     group: str | None = None
     schema: str | None = None
     solutions: int = 5
+    prompt: str | None = None
+    response: str | None = None  # a column, or the second of two aligned files
     seed: int = 0
     split: str = "train"
     config: str | None = None

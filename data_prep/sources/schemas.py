@@ -6,7 +6,7 @@ from itertools import groupby
 
 from data_prep.document import Document, LeftOut, Passage
 from data_prep.errors import UserError
-from data_prep.sources import code, papers, problems, wikipedia
+from data_prep.sources import code, pairs, papers, problems, wikipedia
 from data_prep.sources.options import Options
 from data_prep.sources.row import Row
 
@@ -27,6 +27,7 @@ SCHEMAS = {
     "arxiv": Schema(papers.paper, ({"abstract", "article"},)),
     "apps": Schema(problems.apps, ({"question", "solutions"},)),
     "codecontests": Schema(problems.code_contests, ({"description", "solutions"},)),
+    pairs.PARALLEL: Schema(pairs.of_row, ({"en", "de"},)),
     "starcoder": Schema(code.starcoder, ({"content", "max_stars_repo_path", "max_stars_count", "id"},)),
     "stack": Schema(
         code.stack,
@@ -45,6 +46,8 @@ def is_header(columns: Collection[str], options: Options) -> bool:
     """Whether rows with these columns could be read."""
     if options.column:
         return options.column in columns
+    if options.schema == pairs.PARALLEL:
+        return any(side in columns for side in pairs.sides(options))
     return any(column in columns for column in TEXT_COLUMNS) or _recognise(columns) is not None
 
 

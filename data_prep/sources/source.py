@@ -14,6 +14,8 @@ from data_prep.sources.formats import BY_SUFFIX, FORMATS
 from data_prep.sources.huggingface import HuggingFace
 from data_prep.sources.local import GraphFiles, LocalFiles
 from data_prep.sources.options import OPTION, Options
+from data_prep.sources.pairs import PARALLEL
+from data_prep.sources.parallel import open_parallel
 from data_prep.sources.schemas import SCHEMAS
 from data_prep.sources.stdlib import StandardLibrary
 from data_prep.sources.tfds import Tfds
@@ -66,6 +68,8 @@ class Source:
             raise UserError(f"schema={options.schema} should be one of {', '.join(SCHEMAS)}")
         if (options.schema or kind in SCHEMAS) and (options.column or options.rows or options.group):
             raise UserError(f"{spec}: a schema fixes the columns, so leave out column=, rows= and group=")
+        if (options.prompt or options.response) and PARALLEL not in (kind, options.schema):
+            raise UserError(f"{spec}: prompt= and response= are for the kind {PARALLEL}:, or ,schema={PARALLEL}")
         corpus = _corpus(kind, location, options)
         return cls((domain or "").strip() or corpus.name, kind, location, options)
 
@@ -110,4 +114,6 @@ def _first_option(spec: str) -> int | None:
 def _corpus(kind: str, location: str, options: Options) -> Corpus:
     if kind in CORPORA:
         return CORPORA[kind](location, options)
+    if kind == PARALLEL:
+        return open_parallel(location, options)
     return (GraphFiles if kind in GRAPHS else LocalFiles)(location, kind, options)

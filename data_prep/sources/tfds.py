@@ -38,7 +38,7 @@ class Tfds:
         )
 
     def documents(self) -> Iterator[Document | LeftOut]:
-        return schemas.documents(self._rows(), self.options)
+        return schemas.documents(self.rows(), self.options)
 
     def _files(self) -> list[Path]:
         files = [Path(path) for path in self.builder.info.splits[self.options.split].filepaths]
@@ -46,7 +46,7 @@ class Tfds:
             raise UserError(f"{missing[0]} is missing: {_how_to_build(self.name)}")
         return files
 
-    def _rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
         try:
             source = self.builder.as_data_source(split=self.options.split)
             for start in range(0, len(source), BATCH):

@@ -15,11 +15,12 @@ _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Kh
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 
 
-def bleu(hypotheses: Sequence[str], references: Sequence[str]) -> float:
-    """sacrebleu's corpus BLEU at its defaults: case counts, and so does punctuation."""
+def bleu(hypotheses: Sequence[str], references: Sequence[str], *, order: int = 4) -> float:
+    """sacrebleu's corpus BLEU on n-grams up to `order`, at its defaults: case counts, and so does punctuation."""
     pairs = [(_spaced(ours), _spaced(theirs)) for ours, theirs in zip(hypotheses, references, strict=True)]
     # `force` only silences a warning about text that looks tokenised, as code does.
-    score = BLEU(force=True).corpus_score([ours for ours, _ in pairs], [[theirs for _, theirs in pairs]]).score
+    metric = BLEU(force=True, max_ngram_order=order)
+    score = metric.corpus_score([ours for ours, _ in pairs], [[theirs for _, theirs in pairs]]).score
     return min(score, 100.0)  # a perfect score comes out a rounding error higher
 
 

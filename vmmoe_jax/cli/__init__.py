@@ -30,6 +30,9 @@ COMMANDS = (
     "plan",
     "inspect",
     "search",
+    "translate",
+    "analogies",
+    "glue",
 )
 
 

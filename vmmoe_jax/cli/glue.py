@@ -1,0 +1,49 @@
+"""Probe models on GLUE, beside a probe on the encoder's frozen vectors."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from vmmoe_jax.cli.chain import positive
+from vmmoe_jax.cli.evaluate import named
+from vmmoe_jax.cli.text import printable, table
+
+METRICS = {"accuracy": "accuracy", "f1": "F1", "matthews": "Matthews", "pearson": "Pearson", "spearman": "Spearman"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", metavar="RUN_OR_BUNDLE", type=Path, nargs="+", help="several of one space give one table")
+    add("--glue", metavar="FOLDER", required=True, help="a folder with a folder for each task, or tfds:glue")
+    add("--tasks", metavar="A,B", help="of MNLI, CoLA, SST-2, QQP, QNLI, MRPC and STS-B (default: all that are there)")
+    add("--max-train", metavar="N", type=positive, help="fit on a seeded sample of each task (default: all of it)")
+    add("--encoder", metavar="FOLDER", help="where the models' encoder is, if it is a local one")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from data_prep.tasks.glue import read_tasks
+
+    data, absent = read_tasks(args.glue, args.tasks and args.tasks.split(","))
+
+    from vmmoe_jax.infer.model import Model
+    from vmmoe_jax.studies.glue import study_glue
+
+    models = {name: Model.open(path, encoder=args.encoder) for name, path in named(args.models).items()}
+    return study_glue(models, data, max_train=args.max_train) | {"absent": absent}
+
+
+def render(result: dict[str, Any]) -> str:
+    def contestants(scores: dict[str, Any]) -> list[Any]:
+        return [scores["constant"], scores["vectors"], *scores["models"].values()]
+
+    rows = []
+    for name, task in result["tasks"].items():
+        for metric in dict.fromkeys([task["metric"], *(m for m in METRICS if m in task["constant"])]):
+            label = [f"{name}, {METRICS[metric]}", f"{task['train']:,}", f"{task['dev']:,}"]
+            label = label if metric == task["metric"] else [f"  {METRICS[metric]}", "", ""]
+            rows.append([*label, *(f"{100 * own[metric]:.1f}" for own in contestants(task))])
+    rows.append(["average", "", "", *(f"{100 * score:.1f}" for score in contestants(result["average"]))])
+    header = ["", "train", "dev", "constant guess", "frozen vectors", *map(printable, result["average"]["models"])]
+    notes = ["Linear probes, scored on dev. The average is of each task's first line."]
+    notes += [f"Not found: {', '.join(result['absent'])}."] if result["absent"] else []
+    return f"{table(header, rows)}\n\n{' '.join(notes)}"

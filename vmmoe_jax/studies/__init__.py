@@ -1,0 +1,1 @@
+"""Downstream studies of a concept model: translation, analogies and GLUE."""

@@ -1,0 +1,104 @@
+"""Translation as predicting a response from its prompt, beside passing the prompt's vector through unchanged."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from data_prep.dataset import Dataset
+from data_prep.document import Document, Role
+from data_prep.errors import UserError
+from data_prep.plan import Source
+from data_prep.splits import Split
+from vmmoe_jax import metrics
+from vmmoe_jax.bridge.overlap import bleu
+from vmmoe_jax.evaluate.comparison import compare
+from vmmoe_jax.evaluate.measurement import Evaluable
+from vmmoe_jax.evaluate.pool import draw_pool
+from vmmoe_jax.evaluate.scoring import Figures, Scorer, blocks, require_finite
+from vmmoe_jax.infer.bank import SampledBank
+from vmmoe_jax.infer.decoding import Decoder
+
+PAIR = [Role.PROMPT, Role.RESPONSE]
+BANK_CONCEPTS = 400_000  # drawn from training, of which about half are responses
+
+
+def require_parallel(source: Source) -> None:
+    first = next((item for item in source.documents() if isinstance(item, Document)), None)
+    if first is None or [passage.role for passage in first.passages] != PAIR:
+        raise UserError(f"{source.location} gives no pairs of sentences: name it as parallel:FILE[,response=FILE]")
+
+
+def training_responses(dataset: Dataset) -> SampledBank:
+    """What `nearest` retrieves from. With prompts in it, the nearest text would often be in the wrong language."""
+    ids = np.sort(dataset.sample(Split.TRAIN, BANK_CONCEPTS, seed=0))
+    ids = ids[dataset.roles(ids, 1) == Role.RESPONSE]
+    return SampledBank(dataset.vectors(ids, 1), dataset.texts(ids))
+
+
+class HeldOutPairs:
+    """A pool's pairs of one concept a side. The candidates are their distinct responses, and never a prompt."""
+
+    def __init__(self, dataset: Dataset, split: Split) -> None:
+        pool = draw_pool(dataset, split, None, np.random.default_rng(0))
+        documents = pool.by_document(dataset.roles(pool.starts, pool.lengths)) if pool else []
+        whole = np.flatnonzero([roles.tolist() == PAIR for roles in documents])
+        if pool is None or len(whole) < 2:
+            raise UserError(f"{dataset.path} has too few pairs in its {split.name.lower()} split: give more of them")
+        rows = pool.bounds[whole]
+        self.prompts, self.responses = pool.vectors[rows], pool.vectors[rows + 1]
+        self.prompt_texts, self.references = dataset.texts(pool.ids[rows]), dataset.texts(pool.ids[rows + 1])
+        candidates, self.true = np.unique(pool.candidate[rows + 1], return_inverse=True)
+        self.candidates = pool.candidates[candidates]
+        self.summary = {
+            "split": split.name.lower(),
+            "pairs": len(rows),
+            "pairs_over_budget": len(documents) - len(rows),
+            "pool_size": len(candidates),
+            "targets_in_training": float(dataset.occurs_in_training(pool.hashes[rows + 1]).mean()),
+        }
+
+
+def study_translation(model: Evaluable, pairs: HeldOutPairs, decoder: Decoder, *, samples: int) -> dict[str, Any]:
+    """`samples` of the pairs are decoded."""
+    rng, count = np.random.default_rng(0), len(pairs.prompts)
+    reading = model.read(list(pairs.prompts[:, None]), roles=list(np.full((count, 1), Role.PROMPT, np.uint8)))
+    require_finite(reading.predictions, "the model predicted a vector")
+    vectors = {"model": reading.predictions, "source": pairs.prompts, "ceiling": pairs.responses}
+    directions = metrics.unit(pairs.candidates)
+    ranks = {
+        "model": _ranks(reading.queries, model.scorer(pairs.candidates), pairs.true),
+        "source": _ranks(pairs.prompts, lambda prompts: prompts @ directions.T, pairs.true),
+    }
+    figures: dict[str, Figures] = {
+        name: {"accuracy": 1.0 * (own == 1), "mrr": 1 / own, "cosine": metrics.cosine(vectors[name], pairs.responses)}
+        for name, own in ranks.items()
+    }
+    chosen = rng.permutation(count)[:samples]
+    texts = {name: decoder.decode(own[chosen]) for name, own in vectors.items()}
+    references = [pairs.references[index] for index in chosen]
+    scores = {
+        name: {metric: float(values.mean()) for metric, values in figures.get(name, {}).items()}
+        | {"bleu": bleu(texts[name], references)}
+        for name in vectors
+    }
+    return {
+        **pairs.summary,
+        **scores,
+        "against_source": compare(figures["model"], figures["source"], np.ones(count, int), rng),
+        "retrieved": decoder.retrieved,
+        "samples": [
+            {"prompt": pairs.prompt_texts[index], "truth": pairs.references[index]} | dict(zip(texts, own, strict=True))
+            for index, *own in zip(chosen, *texts.values(), strict=True)
+        ],
+    }
+
+
+def _ranks(queries: Any, scorer: Scorer, true: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    ranks = np.empty(len(true), np.int64)
+    for block in blocks(len(true)):
+        scores = np.asarray(scorer(queries[block]))
+        require_finite(scores, "the model gave a score")
+        is_true = np.arange(scores.shape[1]) == true[block, None]
+        ranks[block] = metrics.rank(scores[is_true], scores, ~is_true)
+    return ranks
