@@ -65,6 +65,11 @@ class Dataset(ConceptReader):
         owner = ends.searchsorted(picks, side="right")
         return (starts + lengths)[owner] - (ends[owner] - picks)
 
+    def unseen_sample(self, split: Split, most: int) -> Int64[np.ndarray, " n"]:
+        """Held-out concepts whose text never occurs in training, which memory alone cannot decode."""
+        ids = self.sample(split, 4 * most, seed=0)
+        return ids[~self.occurs_in_training(self.text_hashes(ids, 1))][:most]
+
     def require_text(self, purpose: str) -> None:
         """Vectors that came without text have a placeholder, which nothing should learn from or be scored against."""
         if bare := [source.domain for source in self._sources if any(shard.without_text for shard in source.shards)]:

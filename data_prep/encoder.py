@@ -17,7 +17,8 @@ from jaxtyping import Float32, Int
 
 from data_prep.errors import UserError, needs_extra
 from data_prep.files import user_cache, write_atomically
-from data_prep.space import Encoder, Space, TokenCounter
+from data_prep.space import Space, TokenCounter
+from data_prep.token_states import PADDING, Texts
 from data_prep.tokenizer import SentenceTokenizer, WeightlessModel, lengths_of
 
 with needs_extra("prep"):
@@ -37,7 +38,7 @@ def load_encoder(name_or_folder: str, *, max_tokens: int | None = None) -> "Sent
         model, name, folder = _load(name_or_folder, weights=True)
         encoder = SentenceEncoder(model, name, max_tokens)
     if folder:
-        _remember(encoder.space, folder)
+        remember(encoder.space, folder)
     return encoder
 
 
@@ -48,7 +49,7 @@ def load_tokenizer(name_or_folder: str, *, max_tokens: int | None = None) -> Tok
         return SentenceTokenizer(model, name, max_tokens)
 
 
-def encoder_for(space: Space, location: str | None = None) -> Encoder:
+def encoder_for(space: Space, location: str | None = None) -> "SentenceEncoder":
     """The encoder that makes vectors of a recorded space. `location` says where it is, if the user knows better."""
     location = location or locate(space)
     encoder = load_encoder(location, max_tokens=space.max_tokens)
@@ -82,6 +83,31 @@ class SentenceEncoder(SentenceTokenizer):
         return self.encode_and_count(texts)[0]
 
     def encode_and_count(self, texts: Sequence[str]) -> tuple[Float32[np.ndarray, "n width"], Int[np.ndarray, "n 2"]]:
+        tokens, batches = self._batched(texts)
+        vectors = np.empty((len(texts), self.space.width), np.float32)
+        for rows in batches:
+            vectors[rows] = self._embed(tokens, rows)
+        return vectors, self._own_and_unknown(tokens)
+
+    def token_states(self, texts: Sequence[str]) -> Texts:
+        tokens, batches = self._batched(texts)
+        shape = len(texts), self.space.max_tokens
+        width = self._first_module(self._tokenize(["A probe."]), [0])["token_embeddings"].shape[-1]
+        result = Texts(np.full(shape, PADDING, np.int32), np.zeros((*shape, width), np.float16))
+        for rows in batches:
+            features = self._first_module(tokens, rows)
+            padded, real = features["token_embeddings"].half().cpu(), features["attention_mask"].bool().cpu()
+            for row, states, cells in zip(rows, padded.numpy(), real.numpy(), strict=True):
+                own = self._own_span(ids := tokens["input_ids"][row])
+                result.tokens[row, : len(ids[own])], result.states[row, : len(ids[own])] = ids[own], states[cells][own]
+        return result
+
+    def token_embeddings(self) -> Float32[np.ndarray, "vocabulary embedding_width"]:
+        if self._is_static:
+            raise UserError(f"the encoder {self.space.encoder} has no token states: choose a transformers model")
+        return self._model.transformers_model.get_input_embeddings().weight.detach().float().cpu().numpy()
+
+    def _batched(self, texts: Sequence[str]) -> tuple[dict[str, Any], Iterator[list[int]]]:
         tokens = self._tokenize(texts)
         lengths = lengths_of(tokens)
         if (overlong := np.flatnonzero(lengths > self.space.max_tokens)).size:
@@ -89,13 +115,10 @@ class SentenceEncoder(SentenceTokenizer):
                 f"a text of {lengths[overlong[0]]} tokens is over the encoder's budget of {self.space.max_tokens}, "
                 f"so split it into concepts first: {texts[overlong[0]][:60]!r}"
             )
-        vectors = np.empty((len(texts), self.space.width), np.float32)
-        for rows in batches_by_length(lengths, BATCH_TOKENS[self._device.type]):
-            vectors[rows] = self._embed(tokens, rows)
-        return vectors, self._own_and_unknown(tokens)
+        return tokens, batches_by_length(lengths, BATCH_TOKENS[self._device.type])
 
     @torch.inference_mode()
-    def _embed(self, tokens: dict[str, Any], rows: Sequence[int]) -> Float32[np.ndarray, "rows width"]:
+    def _first_module(self, tokens: dict[str, Any], rows: Sequence[int]) -> dict[str, Any]:
         chosen = {key: [value[row] for row in rows] for key, value in tokens.items() if isinstance(value, list)}
         if self._is_static:
             offsets = np.cumsum([0, *lengths_of(chosen)[:-1]])
@@ -103,7 +126,11 @@ class SentenceEncoder(SentenceTokenizer):
         else:
             arrays = self._model.tokenizer.pad(chosen, return_tensors="np", verbose=False)
         features = tokens | {key: torch.from_numpy(array).to(self._device) for key, array in arrays.items()}
-        features = self._modules[0](features)
+        return self._modules[0](features)
+
+    @torch.inference_mode()
+    def _embed(self, tokens: dict[str, Any], rows: Sequence[int]) -> Float32[np.ndarray, "rows width"]:
+        features = self._first_module(tokens, rows)
         for key in features.keys() & {"token_embeddings", "sentence_embedding"}:
             features[key] = features[key].float()
         for module in self._modules[1:]:
@@ -214,7 +241,7 @@ def _note(space: Space) -> Path:
     return user_cache() / "encoders" / Path(space.revision).name
 
 
-def _remember(space: Space, folder: Path) -> None:
+def remember(space: Space, folder: Path) -> None:
     with suppress(OSError):  # without the note, `encoder_for` asks for the folder
         _note(space).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(_note(space), os.fsencode(folder))

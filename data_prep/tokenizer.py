@@ -1,7 +1,9 @@
 """The part of a sentence-transformers model that needs no weights: its tokens and its budget."""
 
 import json
+import operator
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -62,6 +64,15 @@ class SentenceTokenizer:
     def count_tokens(self, texts: Sequence[str]) -> Int[np.ndarray, " n"]:
         return lengths_of(self._tokenize(texts))
 
+    def detokenize(self, tokens: Sequence[Sequence[int]]) -> list[str]:
+        return [self._model.tokenizer.decode(ids, clean_up_tokenization_spaces=True) for ids in tokens]
+
+    def _own_span(self, ids: list[int]) -> slice:
+        """A text's place among its prompt and special tokens."""
+        before = _shared_start(ids, self._frame)
+        after = _shared_start(ids[before:][::-1], self._frame[before:][::-1])
+        return slice(before, len(ids) - after)
+
     def _tokenize(self, texts: Sequence[str]) -> dict[str, Any]:
         """The model's inputs, prompt included, as lists that are neither cut nor padded."""
         if not len(texts):
@@ -79,6 +90,10 @@ class SentenceTokenizer:
     def _own_and_unknown(self, tokens: dict[str, Any]) -> Int[np.ndarray, "n 2"]:
         counts = np.array([(len(ids), ids.count(self._unknown)) for ids in (self._frame, *tokens["input_ids"])])
         return (counts[1:] - counts[0]).clip(min=0)
+
+
+def _shared_start(one: list[int], other: list[int]) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def lengths_of(tokens: dict[str, Any]) -> Int[np.ndarray, " n"]:

@@ -1,12 +1,12 @@
 """A run's settings: frozen dataclasses, filled from a preset or YAML file and `key=value` overrides."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal, Self, get_type_hints
 
 from data_prep.errors import UserError
 from vmmoe_jax.settings import (
@@ -145,7 +145,33 @@ class MeshConfig:
 
 
 @dataclass(frozen=True)
-class Config:
+class Sections:
+    """Settings in sections, each a dataclass of its own."""
+
+    @classmethod
+    def kinds(cls) -> dict[str, Any]:
+        return {
+            f"{section}.{name}": kind
+            for section, settings_class in get_type_hints(cls).items()
+            for name, kind in get_type_hints(settings_class, include_extras=True).items()
+        }
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted key."""
+        return {key: attrgetter(key)(self) for key in self.kinds()}
+
+    @classmethod
+    def from_flat(cls, settings: Mapping[str, Any]) -> Self:
+        sections = get_type_hints(cls)
+        values: dict[str, dict[str, Any]] = {section: {} for section in sections}
+        for key, value in checked_settings(settings, cls.kinds()).items():
+            section, name = key.split(".")
+            values[section][name] = value
+        return cls(**{section: sections[section](**values[section]) for section in sections})
+
+
+@dataclass(frozen=True)
+class Config(Sections):
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
@@ -167,24 +193,6 @@ class Config:
     def negatives(self) -> int:
         """In a batch. Without a rank head none is used, and one keeps the arrays from being empty."""
         return self.loss.negatives if self.model.rank_head else 1
-
-    def flat(self) -> dict[str, Any]:
-        """Every setting under its dotted key."""
-        return _flatten(dataclasses.asdict(self))
-
-    @classmethod
-    def from_flat(cls, settings: Mapping[str, Any]) -> "Config":
-        sections = get_type_hints(cls)
-        kinds = {
-            f"{section}.{name}": kind
-            for section, settings_class in sections.items()
-            for name, kind in get_type_hints(settings_class, include_extras=True).items()
-        }
-        values: dict[str, dict[str, Any]] = {section: {} for section in sections}
-        for key, value in checked_settings(settings, kinds).items():
-            section, name = key.split(".")
-            values[section][name] = value
-        return cls(**{section: sections[section](**values[section]) for section in sections})
 
 
 def stored_model_config(settings: Mapping[str, Any]) -> ModelConfig:

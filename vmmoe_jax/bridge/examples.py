@@ -10,7 +10,6 @@ from jaxtyping import Int
 
 from data_prep.dataset import Dataset
 from data_prep.encoder import batches_by_length
-from data_prep.splits import Split
 
 _TOKENISED_AT_ONCE = 4_096
 
@@ -44,9 +43,3 @@ class Examples:
         """Endless, and a function of the seed alone, so resuming needs only the step."""
         epochs = (self.epoch(batch_tokens, np.random.default_rng([seed, number])) for number in count())
         return islice((batch for epoch in epochs for batch in epoch), skip, None)
-
-
-def unseen_sample(dataset: Dataset, most: int) -> Int[np.ndarray, " n"]:
-    """Validation concepts whose text never occurs in training, which memory alone cannot decode."""
-    ids = dataset.sample(Split.VALIDATION, 4 * most, seed=0)
-    return ids[~dataset.occurs_in_training(dataset.text_hashes(ids, 1))][:most]

@@ -14,7 +14,7 @@ from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.files import PARTIAL, require_vacant, sole_writer
 from data_prep.splits import Split
-from vmmoe_jax.bridge.examples import Examples, unseen_sample
+from vmmoe_jax.bridge.examples import Examples
 from vmmoe_jax.bridge.layouts import TRAINED_RECORD
 from vmmoe_jax.bridge.learner import Learner, new_inverter, start_from_words
 from vmmoe_jax.bridge.options import DecodeOptions, DecoderConfig
@@ -51,7 +51,7 @@ def train_decoder(config: DecoderConfig, data: Path, out: Path) -> dict[str, Any
     with sole_writer(out):
         if begun and (out / WEIGHTS).exists():  # with no checkpoint there is nothing to lose by starting afresh
             dataset = _as_begun(begun, config, dataset, out)
-        held_out = unseen_sample(dataset, config.validation_concepts)
+        held_out = dataset.unseen_sample(Split.VALIDATION, config.validation_concepts)
         for leftover in out.glob(f".*{PARTIAL}"):  # half a checkpoint, from a kill
             leftover.unlink()
         _train(DecoderRecord(config, dataset.space, dataset.snapshot), dataset, held_out[:_WATCHED], out)

@@ -27,6 +27,7 @@ COMMANDS = (
     "generate",
     "decode",
     "train-decoder",
+    "train-slots",
     "plan",
     "inspect",
     "search",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from data_prep.errors import UserError, needs_extra
+from data_prep.errors import UserError
 from vmmoe_jax.cli.options import add_decoder_arguments, decode_options
 
 if TYPE_CHECKING:
@@ -54,11 +54,10 @@ def decoder_and_encoder(
     args: argparse.Namespace, space: "Space", typical_norm: float, bank: Callable[[], "Bank"]
 ) -> tuple["Decoder", Callable[[], "Encoder"]]:
     from vmmoe_jax.infer.decoding import NEAREST, open_decoder
+    from vmmoe_jax.infer.encoding import encoder_for
 
     @functools.cache
     def encoder() -> "Encoder":
-        with needs_extra("prep"):
-            from data_prep.encoder import encoder_for
         return encoder_for(space, args.encoder)
 
     name, options = args.decoder or NEAREST, decode_options(args)

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--encoder",
         metavar="NAME_OR_FOLDER",
-        help="a sentence-transformers model (default: that of --like or of DATA, else GTR-T5)",
+        help="a sentence-transformers model, or trained slots (default: that of --like or of DATA, else GTR-T5)",
     )
     add("--like", type=Path, metavar="BUNDLE", help="embed in the space of this bundle, run or data set")
     add("--max-tokens", type=int, metavar="N", help="a concept's token budget (default: the encoder's)")
@@ -50,12 +50,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         space = _recorded_space(args)
         if not (space or args.encoder) and any(isinstance(source, VectorSource) for source in sources):
             raise UserError("name the encoder that made the vectors, with --encoder or --like")
-        from data_prep.encoder import DEFAULT_ENCODER, encoder_for, load_encoder
+        from data_prep.encoder import DEFAULT_ENCODER, locate
+        from vmmoe_jax.infer.encoding import encoder_for, load_encoder, load_tokenizer
 
         name, budget = args.encoder or DEFAULT_ENCODER, args.max_tokens
         if args.preview:
-            from data_prep.encoder import load_tokenizer, locate
-
             if space:
                 name, budget = args.encoder or locate(space), space.max_tokens
             return preview(sources, load_tokenizer(name, max_tokens=budget), min_concepts=args.min_concepts)

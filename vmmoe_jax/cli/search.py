@@ -18,11 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from data_prep.dataset import Dataset
     from data_prep.search import check_query, nearest_concepts
+    from vmmoe_jax.infer.encoding import encoder_for
 
     check_query(args.query, args.k)
     dataset = Dataset(args.data)
-    from data_prep.encoder import encoder_for  # slow, so after the checks
-
     encoder = encoder_for(dataset.space, args.encoder)
     return {"query": args.query, "concepts": nearest_concepts(dataset, encoder, args.query, args.k)}
 

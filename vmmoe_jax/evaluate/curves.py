@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from vmmoe_jax.infer.stored import stored_model
 from vmmoe_jax.train.run import Run
@@ -17,8 +17,9 @@ def curves_of(model: Path) -> Curves:
     """Empty for a bundle, which keeps no log."""
     stored = stored_model(model)
     history = stored.history() if isinstance(stored, Run) else []
-    curves = {}
-    for key in KEYS:
-        points = [(line["step"], line[key]) for line in history if math.isfinite(line.get(key, math.nan))]
-        curves[key] = points[:: -(len(points) // MAX_POINTS + 1)][::-1]  # thinned from the end, which must stay
-    return curves
+    return {key: curve(history, key) for key in KEYS}
+
+
+def curve(history: list[dict[str, Any]], key: str) -> list[tuple[float, float]]:
+    points = [(line["step"], line[key]) for line in history if math.isfinite(line.get(key, math.nan))]
+    return points[:: -(len(points) // MAX_POINTS + 1)][::-1]  # thinned from the end, which must stay

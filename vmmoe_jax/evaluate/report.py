@@ -1,7 +1,6 @@
 """An evaluation as one HTML page that needs nothing beside it."""
 
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +34,9 @@ def require_report_place(path: Path) -> None:
 
 
 def write_report(path: Path, result: dict[str, Any], space: Space, curves: dict[str, Curves]) -> None:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
-    page = template.render(
+    write_page(
+        path,
+        "report.html",
         result=result,
         space=space,
         samples=result.get("samples", [])[:SAMPLES],
@@ -45,9 +44,13 @@ def write_report(path: Path, result: dict[str, Any], space: Space, curves: dict[
         heat=_heat_map(result),
         generation=generation_tables(result["generation"]) if "generation" in result else [],
         drift=list(_drift(result)),
-        wording=wording,
-        frame=charts,
     )
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = environment.get_template(template).render(wording=wording, frame=charts, **values)
     require_report_place(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, page.encode(errors="replace"))

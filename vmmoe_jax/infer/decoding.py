@@ -13,6 +13,7 @@ from data_prep.space import Encoder, Space
 from vmmoe_jax.bridge.layouts import PUBLISHED, TRAINED_RECORD, local_pair
 from vmmoe_jax.bridge.options import DecodeOptions
 from vmmoe_jax.infer.bank import Bank
+from vmmoe_jax.infer.encoding import slots_folder
 
 __all__ = ["NEAREST", "DecodeOptions", "Decoder", "open_decoder"]
 
@@ -57,7 +58,13 @@ def open_decoder(
         with needs_extra("decode"):
             from vmmoe_jax.bridge.trained import TrainedDecoder
         return TrainedDecoder(Path(name), space=space, options=options)
+    if folder := slots_folder(name):
+        from vmmoe_jax.infer.slots import ThoughtSlots
+
+        slots = ThoughtSlots(folder)
+        space.require_same(slots.space, ours="the vectors", theirs=f"the decoder in {folder}")
+        return slots
     raise UserError(
-        f"unknown decoder '{name}': name {NEAREST}, {', '.join(PUBLISHED)}, a folder from `vmmoe train-decoder`, "
-        "or a folder that holds vec2text checkpoints in inverter/ and corrector/"
+        f"unknown decoder '{name}': name {NEAREST}, {', '.join(PUBLISHED)}, a folder from `vmmoe train-decoder` "
+        "or `vmmoe train-slots`, or a folder that holds vec2text checkpoints in inverter/ and corrector/"
     )

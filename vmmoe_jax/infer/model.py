@@ -16,6 +16,7 @@ from data_prep.space import Encoder
 from vmmoe_jax.infer.bank import Bank, DatasetBank
 from vmmoe_jax.infer.bundle import Bundle
 from vmmoe_jax.infer.decoding import DecodeOptions, Decoder, open_decoder
+from vmmoe_jax.infer.encoding import encoder_for
 from vmmoe_jax.infer.following import Concepts, Forecast, follow
 from vmmoe_jax.infer.generation import Continuation, Lines, Quantiser, continuation, unsaid_neighbours
 from vmmoe_jax.infer.options import Sampling
@@ -177,8 +178,6 @@ class Model:
 
     @cached_property
     def encoder(self) -> Encoder:
-        with needs_extra("prep"):
-            from data_prep.encoder import encoder_for
         return encoder_for(self.space, self._encoder_location)
 
     @cached_property

@@ -13,7 +13,6 @@ from data_prep.splits import Split
 from tests.stand_ins import WORDS
 from tests.synthetic import HashEncoder, ListSource, TableEncoder, document, one_concept_a_passage
 from tests.vec2text_stand_ins import build_t5
-from vmmoe_jax.bridge.examples import unseen_sample
 from vmmoe_jax.bridge.learner import Learner
 from vmmoe_jax.bridge.trained import DecoderRecord, read_weights, restore
 from vmmoe_jax.cli import main
@@ -63,7 +62,7 @@ def opened(folder, space, **options):
 
 def test_a_decoder_learns_to_read_vectors_that_it_never_saw(trained, words):
     folder, result = trained
-    ids = unseen_sample(words, 500)
+    ids = words.unseen_sample(Split.VALIDATION, 500)
     assert not set(words.texts(ids)) & set(words.texts(words.sample(Split.TRAIN, 10_000, seed=0)))
     assert result["validation"]["concepts"] == len(ids) > 5
     assert result["validation"]["true"]["rouge_l"] > 80 and result["validation"]["shuffled"]["rouge_l"] < 50
