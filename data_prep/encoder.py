@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -213,11 +214,17 @@ def _open(location: str, *, offline: bool, weights: bool) -> SentenceTransformer
 
 def _from_hub(name: str, *, weights: bool) -> SentenceTransformer:
     """From the cache if it is there, which is quick, works offline, and keeps the space when the hub's copy changes."""
-    if isinstance(huggingface_hub.try_to_load_from_cache(name, "modules.json"), str):
+    if huggingface_hub.try_to_load_from_cache(name, "modules.json") is not None:  # there, or known not to exist
         with suppress(Exception):  # a preview's or an interrupted download, to be finished below
             return _open(name, offline=True, weights=weights)
     # One request that fails at once, where loading would retry file after file.
-    huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "modules.json"), timeout=10)
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "modules.json"), timeout=10)
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        if error.response.status_code != HTTPStatus.NOT_FOUND:
+            raise
+        # A plain transformers model has only this one.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"), timeout=10)
     return _open(name, offline=False, weights=weights)
 
 

@@ -88,8 +88,8 @@ def measure(slots: ThoughtSlots, texts: TokenStates, vocabulary: Vocabulary) -> 
     """Each mode's scores from a text's own slots, and from those of the text before it, which is a random one."""
     parts = []
     for start in range(0, len(texts), _ROWS):
-        states, real, words = vocabulary.batch(texts, np.arange(start, min(start + _ROWS, len(texts))))
-        parts.append((slots.apply("encode", states, real), real, words))
+        batch = vocabulary.batch(texts, np.arange(start, min(start + _ROWS, len(texts))))
+        parts.append((slots.apply("encode", batch.states, batch.real), batch.real, batch.words))
     own, real, words = map(np.concatenate, zip(*parts, strict=True))
     scores, written = {}, {}
     for mode in MODES:

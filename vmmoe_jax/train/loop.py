@@ -70,7 +70,8 @@ def _memory_explained() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise UserError(
-            "the step does not fit in memory: try train.remat=true, a larger train.accumulate or fewer train.rows"
+            "the step does not fit in memory: try fewer train.rows or, "
+            "with `vmmoe train`, train.remat=true or a larger train.accumulate"
         ) from error
 
 

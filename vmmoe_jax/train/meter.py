@@ -47,5 +47,5 @@ class Meter:
 def diverged(what: str, step: int) -> UserError:
     return UserError(
         f"{what} is not finite at step {step}. Earlier checkpoints are intact: "
-        "start a new run with a lower train.learning_rate, from them with --init if there are any"
+        "start a new run with a lower train.learning_rate. `vmmoe train` can begin from them, with --init"
     )

@@ -1,12 +1,12 @@
 """The compiled programs of a run: its start, a training step and a validation step."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
@@ -88,16 +88,18 @@ class Programs:
         if parts == 1:
             return function(batch, 0)
 
-        def of_part(number: Array | int) -> Sum:
-            def picked(array: Array, sharding: NamedSharding) -> Array:
-                if sharding.spec != ROWS:
-                    return array
-                # One of every few neighbouring rows, which a device already holds. Which varies, as domains alternate.
-                groups = array.reshape(-1, parts, *array.shape[1:])
-                picks = (number + (Noise().uniform((len(groups),)) * parts).astype(jnp.int32)) % parts
-                return jax.vmap(lambda group, row: group[row])(groups, picks)
+        divided = jax.tree.map(lambda sharding: sharding.spec == ROWS, self.batch_sharding)
+        groups = len(next(compress(jax.tree.leaves(batch), jax.tree.leaves(divided)))) // parts
 
-            return function(jax.tree.map(picked, batch, self.batch_sharding), number)
+        def of_part(number: Array | int) -> Sum:
+            # One of every few neighbouring rows, which a device already holds. Which one varies, as domains alternate.
+            picks = (number + (Noise().uniform((groups,)) * parts).astype(jnp.int32)) % parts
+            pick = jax.vmap(lambda group, row: group[row])
+
+            def part(array: Array, by_rows: bool) -> Array:
+                return pick(array.reshape(groups, parts, *array.shape[1:]), picks) if by_rows else array
+
+            return function(jax.tree.map(part, batch, divided), number)
 
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_part, 0))
         return jax.lax.fori_loop(0, parts, lambda number, total: jax.tree.map(jnp.add, total, of_part(number)), nothing)
