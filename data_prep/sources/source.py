@@ -54,13 +54,13 @@ class Source:
     options: Options = field(default_factory=Options)
 
     @classmethod
-    def parse(cls, spec: str) -> "Source":
+    def parse(cls, spec: str, *, default_kind: str = BY_SUFFIX) -> "Source":
         domain, kind, location = _parts(spec)
         options = Options()
         if not os.path.lexists(location) and (found := _first_option(spec)):
             domain, kind, location = _parts(spec[:found])
             options = Options.parse(spec[found:])
-        kind = (kind or BY_SUFFIX).lower()
+        kind = (kind or default_kind).lower()
         kind = "csv" if kind == "tsv" else kind
         if kind not in (BY_SUFFIX, *KINDS):
             raise UserError(f"{spec}: '{kind}' is not a kind of source; the kinds are {', '.join(KINDS)}")

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.errors import UserError
+from data_prep.sources import tables
 from data_prep.sources.folders import content_files
-from data_prep.sources.lines import read_lines, suffix_of
+from data_prep.sources.lines import suffix_of
+from data_prep.sources.options import Options
 
 GROUPS = {"I": "inflection", "D": "derivation", "E": "encyclopaedic", "L": "lexical"}
 CODE = re.compile(r"([IDEL])0?(10|[1-9])(?![0-9A-Z])")  # "I01 [noun - plural_reg].txt" and "I1.txt"
@@ -81,12 +83,10 @@ def read_bats(folder: Path) -> dict[str, list[Pair]]:
 
 def _pairs(path: Path, opening: str) -> list[Pair]:
     answers: dict[str, list[str]] = {}
-    for number, line in read_lines(path):
-        cells = [cell for cell in line.split("\t" if "\t" in line.strip() else None) if cell.strip()]
-        if not cells:
-            continue
+    for number, row in tables.cells(path, Options(), "\t"):
+        cells = [cell for cell in row if cell]
         listed = [answer for answer in map(_plain, cells[-1].split("/")) if answer]
-        if len(cells) != 2 or not listed:
+        if len(cells) != 2 or "/" in cells[0] or not listed:
             raise UserError(f"{path}, line {number}: expected a word, a tab, and its answers with / between them")
         answers.setdefault(_plain(cells[0]), []).extend(listed)
         if len(answers) > MOST_PAIRS:

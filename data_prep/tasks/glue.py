@@ -30,11 +30,13 @@ class Task:
     metric: str  # the usual one
     classes: tuple[str, ...]  # in the order of their numbers; none for a score
     layouts: tuple[Layout, ...]
-    headerless: Layout = ()
+    headerless: Layout = ()  # by number, and the highest is the table's last
     dev_splits: tuple[str, ...] = ("validation",)  # in TFDS
 
     def layout(self, columns: Collection[str]) -> Layout | None:
-        return next((own for own in (*self.layouts, self.headerless) if own and set(own) <= set(columns)), None)
+        if self.headerless and list(columns)[-1:] == [max(self.headerless)]:
+            return self.headerless
+        return next((own for own in self.layouts if set(own) <= set(columns)), None)
 
 
 _SINGLE = (("sentence", "label"), ("text", "label"))
@@ -111,6 +113,8 @@ def _read_task(location: str, key: str) -> Splits:
     train, dev = ([example for example in part if example] for part in read)
     if not (train and dev):
         raise UserError(f"{location} has no labelled {'dev' if train else 'training'} example of {task.name}")
+    if not all(any(all(example.texts) for example in part) for part in (train, dev)):  # a few empty ones are usual
+        raise UserError(f"{location} has a column of {task.name} with no text")
     return Splits(train, dev, unlabelled=sum(part.count(None) for part in read))
 
 
@@ -153,10 +157,12 @@ def _file_rows(path: Path, task: Task) -> Iterator[Row]:
     if reader := records.get(BY_SUFFIXES[suffix_of(path)]):
         return reader(path, Options())
     options = Options(quotes="no" if suffix_of(path) == ".tsv" else "yes")  # GLUE's sentences open with bare quotes
-    for separator, opening in tables.openings(path, options):
+    openings = dict(tables.openings(path, options))
+    for separator, opening in openings.items():
         if header := tables.find_header(opening, lambda names: task.layout(names) in task.layouts):
             return tables.rows(path, replace(options, separator=separator, header=header[0]))
-    return tables.rows(path, replace(options, header=0))
+    narrowest = {sign: min((len(row) for _, row in rows if row), default=0) for sign, rows in openings.items()}
+    return tables.rows(path, replace(options, separator=max(narrowest, key=narrowest.__getitem__), header=0))
 
 
 def _example(row: Row, task: Task) -> Example | None:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--source",
         action="append",
         required=True,
-        help="parallel:news.en,response=news.de, parallel:news.de-en.tsv or tfds:wmt14_translate/de-en; may repeat",
+        help="parallel text, such as 'news.en,response=news.de', a table, or tfds:wmt14_translate/de-en; may repeat",
     )
     add("--out", metavar="DIR", type=Path, required=True, help="the folder for the data set and the run")
     add("--encoder", metavar="NAME_OR_FOLDER", default=ENCODER, help="a multilingual one (default: %(default)s)")
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         from data_prep.sources import Source
 
     data, trained = args.out / "data", args.out / "run"
-    sources = [Source.parse(spec) for spec in args.source]
+    sources = [Source.parse(spec, default_kind="parallel") for spec in args.source]
     check_request(sources, data, 2, args.max_concepts)
 
     from vmmoe_jax.studies.translation import HeldOutPairs, require_parallel, study_translation, training_responses
@@ -65,9 +65,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         require_parallel(source)
 
     from data_prep.dataset import Dataset
-    from data_prep.encoder import load_encoder
     from data_prep.splits import Split
     from vmmoe_jax.infer.decoding import open_decoder
+    from vmmoe_jax.infer.encoding import load_encoder
     from vmmoe_jax.infer.model import Model
     from vmmoe_jax.infer.stored import holds_model
     from vmmoe_jax.train.loop import train

@@ -23,7 +23,7 @@ with needs_extra("prep"):
 
 LEAST_EXAMPLES = 2 * HELD_OUT
 ROLES = {1: [Role.CONTEXT], 2: [Role.PROMPT, Role.RESPONSE]}  # by an example's number of texts
-_EXAMPLES_AT_ONCE = 16_384
+_TEXTS_AT_ONCE, _EXAMPLES_AT_ONCE = 1_024, 16_384
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
 
@@ -81,16 +81,17 @@ def _task(
         "unlabelled": splits.unlabelled,
         "constant": scores(np.full(len(dev), commonest)),
         "vectors": probed(np.array([[concepts[text].mean(0) for text in example.texts] for example in examples])),
-        "models": {name: probed(hidden_states(model, examples, concepts)) for name, model in models.items()},
+        "models": {name: probed(_hidden_states(model, examples, concepts)) for name, model in models.items()},
     }
 
 
 def _embed(texts: Sequence[str], encoder: Encoder, title: str) -> dict[str, Vectors]:
     """Each distinct text's concepts: one, unless it is over the budget."""
-    distinct, concepts = sorted(set(texts), key=lambda text: (len(text), text)), {}
+    distinct = sorted(set(texts), key=lambda text: (len(text), text))  # so that batches need little padding
+    concepts: dict[str, Vectors] = {}
     with tqdm(total=len(distinct), desc=title, unit=" texts", delay=2) as bar:
-        for start in range(0, len(distinct), 1024):
-            some = distinct[start : start + 1024]
+        for start in range(0, len(distinct), _TEXTS_AT_ONCE):
+            some = distinct[start : start + _TEXTS_AT_ONCE]
             fits = encoder.count_tokens(some) <= encoder.space.max_tokens
             pieces = [[text] if fit else split_text(text, encoder) for text, fit in zip(some, fits, strict=True)]
             vectors = encoder.encode([piece for own in pieces for piece in own])
@@ -99,7 +100,7 @@ def _embed(texts: Sequence[str], encoder: Encoder, title: str) -> dict[str, Vect
     return concepts
 
 
-def hidden_states(model: Model, examples: Sequence[Example], concepts: Mapping[str, Vectors]) -> Sides:
+def _hidden_states(model: Model, examples: Sequence[Example], concepts: Mapping[str, Vectors]) -> Sides:
     """An example is one document, so its second text is read after its first. A text's states are averaged."""
     parts = []
     for start in range(0, len(examples), _EXAMPLES_AT_ONCE):

@@ -26,7 +26,7 @@ BANK_CONCEPTS = 400_000  # drawn from training, of which about half are response
 def require_parallel(source: Source) -> None:
     first = next((item for item in source.documents() if isinstance(item, Document)), None)
     if first is None or [passage.role for passage in first.passages] != PAIR:
-        raise UserError(f"{source.location} gives no pairs of sentences: name it as parallel:FILE[,response=FILE]")
+        raise UserError(f"{source.location} gives no pairs: name no kind for a file, or add ,schema=parallel for rows")
 
 
 def training_responses(dataset: Dataset) -> SampledBank:

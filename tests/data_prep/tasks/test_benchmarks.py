@@ -104,10 +104,12 @@ def test_a_task_in_another_release_is_read_and_its_unlabelled_rows_are_counted(t
     rows = [json.dumps({"sentence1": A, "sentence2": B, "gold_label": label}) for label in ("neutral", "-")]
     for split in ("train", "dev"):
         write(tmp_path / f"mnli/multinli_1.0_{split}.jsonl", *rows)
-        write(tmp_path / f"sts_b/stsb-en-{split}.csv", '"One, two",Three,4.5')
+    write(tmp_path / "sts_b/stsb-en-train.csv", '"One, two",Three,4.5')
+    write(tmp_path / "sts_b/stsb-en-dev.csv", "One, two;Three;4.5")
     found, _ = read_tasks(str(tmp_path))
     assert found["mnli"] == ([Example((A, B), 1)], [Example((A, B), 1)], 2)
-    assert read_tasks(str(tmp_path / "sts_b"))[0]["stsb"].dev == [Example(("One, two", "Three"), 4.5)]
+    scored = [Example(("One, two", "Three"), 4.5)]
+    assert read_tasks(str(tmp_path / "sts_b"))[0] == {"stsb": (scored, scored, 0)}
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,7 @@ def test_a_task_in_another_release_is_read_and_its_unlabelled_rows_are_counted(t
         ("dev.tsv", ["sentence\tlabel", "Fine."], None, "None is not a label"),
         ("dev.tsv", ["index\tsentence", "0\tFine."], None, "expected the columns of SST-2"),
         ("dev.tsv", ["sentence\tlabel"], None, "no labelled dev example"),
+        ("dev.tsv", ["sentence\tlabel", "\t1"], None, "a column of SST-2 with no text"),
         ("test.tsv", [], None, "file with 'dev' in its name"),
         ("train.csv", [], None, "several formats"),
         ("dev.tsv", [], ["QQP"], "no folder named QQP"),
@@ -134,7 +137,7 @@ def test_bats_is_read_as_it_unpacks_or_renamed(tmp_path):
     write(tmp_path / "BATS_3.0/4_Lexicographic_semantics/L10 [antonyms - binary].txt", "hot\tcold/ice_cold", "")
     write(tmp_path / "BATS_3.0/1_Inflectional_morphology/I01 [noun - plural_reg].txt", "car\tcars")
     write(tmp_path / "BATS_3.0/metadata.json", "{}")
-    write(tmp_path / "flat/l10.TXT", "\ufeffHot cold/ice_cold/")
+    write(tmp_path / "flat/l10.TXT", "\ufeffHot\tcold/ice_cold/")
     write(tmp_path / "flat/I1.txt", "car\tcars\t")
     relations = read_bats(tmp_path / "BATS_3.0")
     assert relations == read_bats(tmp_path / "flat")

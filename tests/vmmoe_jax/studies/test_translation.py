@@ -48,14 +48,14 @@ def test_no_source_sentence_is_a_rival_and_no_held_out_text_is_retrieved(tmp_pat
 
 @pytest.mark.usefixtures("trained_run")  # whose compiled step suits two sources of this width
 def test_one_command_prepares_trains_and_scores(vmmoe, tmp_path, monkeypatch):
-    monkeypatch.setattr("data_prep.encoder.load_encoder", lambda name: HashEncoder())
+    monkeypatch.setattr("vmmoe_jax.infer.encoding.load_encoder", lambda name: HashEncoder())
     monkeypatch.chdir(tmp_path)
     for name in "abc":
         (tmp_path / f"{name}.de-en.tsv").write_text("".join(f"Satz {name} {n}\tline {name} {n}\n" for n in range(80)))
     (tmp_path / "book.txt").write_text("One. Two.")
-    command = ("translate", "tiny", "--out", "out", *(f"--source=parallel:{name}.de-en.tsv" for name in "ab"))
+    command = ("translate", "tiny", "--out", "out", *(f"--source={name}.de-en.tsv" for name in "ab"))
 
-    assert "gives no pairs" in vmmoe(*command, "--source", "book.txt", fails=True)
+    assert "gives no pairs" in vmmoe(*command, "--source", "text:book.txt", fails=True)
     result = vmmoe(*command)
     assert result["data"]["documents"] == 160
     assert result["pairs"] == result["data"]["splits"]["validation"]["documents"]
