@@ -27,9 +27,13 @@ COMMANDS = (
     "generate",
     "decode",
     "train-decoder",
+    "train-slots",
     "plan",
     "inspect",
     "search",
+    "translate",
+    "analogies",
+    "glue",
 )
 
 
