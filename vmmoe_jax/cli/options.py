@@ -28,7 +28,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", metavar="S", type=int, default=0, help="for the samples (default: 0)")
     for name, kind, meaning in (
         ("temperature", float, "the scale of a sample's noise; 0 uses the mean head"),
-        ("guidance", float, "above 1, samples keep closer to their context"),
+        ("guidance", float, "how close samples keep to their context; 1 is as trained"),
         ("drafts", int, "samples a step, for the rank head to choose among"),
     ):
         described = f"{meaning} (default: %(default)s)"

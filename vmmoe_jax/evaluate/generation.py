@@ -13,7 +13,8 @@ from data_prep.splits import Split
 from vmmoe_jax.bridge.judge import CRITERIA, Judge, prompts_for
 from vmmoe_jax.evaluate.draws import one_step
 from vmmoe_jax.evaluate.generation_tables import MODES
-from vmmoe_jax.evaluate.middles import Middles, Spans
+from vmmoe_jax.evaluate.markov import MarkovBridge
+from vmmoe_jax.evaluate.middles import OPENINGS, Middles, Spans
 from vmmoe_jax.evaluate.pool import Pool, borrowing_pool, domain_pool, domain_rng
 from vmmoe_jax.evaluate.rollouts import OPENING, Rollouts, Steps
 from vmmoe_jax.evaluate.sample import CONTEXT_CONCEPTS
@@ -24,7 +25,7 @@ from vmmoe_jax.metrics import unit
 
 log = logging.getLogger(__name__)
 
-_PER_ROLLOUT = 4  # positions for one step ahead, and spans for the way to an ending
+_POSITIONS, _SPANS = 4, 8  # for each rollout: to look one step ahead, and to go to an ending
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class GenerationTrial:
         return {"sampling": dataclasses.asdict(self.sampling), "decoded": bool(self.decoder), "domains": domains}
 
     def _of_domain(self, models: Mapping[str, Model], domain: str) -> dict[str, Any] | None:
-        seed, most = 0, _PER_ROLLOUT * self.rollouts  # the same openings, whatever the samples' seed
+        seed, most = 0, _SPANS * self.rollouts  # the same openings, whatever the samples' seed
         pool = domain_pool(self.dataset, self.split, domain, seed)
         training = borrowing_pool(self.dataset, Split.TRAIN, domain, seed)
         tuning = borrowing_pool(self.dataset, Split.VALIDATION, domain, seed)
@@ -52,9 +53,11 @@ class GenerationTrial:
             return None
         log.info("%r: generating from %d openings", domain, len(rollouts))
         round_trip = self.decoder or self._retrieval(training)
-        spans, tuning_spans = (Spans(part, most, domain_rng(seed, domain, "spans")) for part in (pool, tuning))
-        middles = Middles(spans, tuning_spans, training)
-        positions = domain_rng(seed, domain, "draws").permutation(pool.positions)[:most]
+        markov, middles = MarkovBridge(training), []
+        for opening in OPENINGS:
+            spans, tuned = (Spans(part, opening, most, domain_rng(seed, domain, "spans")) for part in (pool, tuning))
+            middles += [Middles(spans, tuned, training, markov)] if spans else []
+        positions = domain_rng(seed, domain, "draws").permutation(pool.positions)[: _POSITIONS * self.rollouts]
 
         def snap(vectors: np.ndarray) -> np.ndarray:
             return round_trip(vectors)[1]
@@ -74,8 +77,8 @@ class GenerationTrial:
                 head: {mode: line(*rollouts.made(mode, model, tag, sampling, snap)) for mode in MODES}
                 for head, sampling in heads.items()
             }
-            if model.config.endings and spans:
-                figures["middles"] = middles.measure(model, tag, np.random.default_rng(seed))
+            if model.config.endings:
+                figures["middles"] = [part.measure(model, tag, np.random.default_rng(seed)) for part in middles]
             return figures
 
         return {

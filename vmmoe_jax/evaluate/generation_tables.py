@@ -21,7 +21,7 @@ def generation_tables(generation: dict[str, Any]) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _parts(generation: dict[str, Any], part: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _parts(generation: dict[str, Any], part: str) -> Iterator[tuple[str, Any]]:
     for domain, section in generation["domains"].items():
         for name, figures in section["models"].items():
             if part in figures:
@@ -71,14 +71,16 @@ def _middles(generation: dict[str, Any]) -> Table:
     rows = [
         [
             label,
+            str(figures["opening"]),
             f"{figures['spans']:,}",
             f"{figures['mrr']['with_ending']:.3f}",
             *(f"{figures['mrr'][rival]:.3f} {difference(figures['against'][rival])}" for rival in _RIVALS),
         ]
-        for label, figures in _parts(generation, "middles")
+        for label, openings in _parts(generation, "middles")
+        for figures in openings
     ]
     note = "MRR of 4 hidden concepts between a given opening and ending. Beside each rival is the model's lead."
-    return Table("to an ending", ["spans", "with the ending", *_RIVALS.values()], rows, note)
+    return Table("to an ending", ["opening", "spans", "with ending", *_RIVALS.values()], rows, note)
 
 
 def _figure(value: float | None, form: str) -> str:

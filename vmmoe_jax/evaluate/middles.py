@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from vmmoe_jax.evaluate.pool import Pool
 from vmmoe_jax.evaluate.scoring import require_finite
 from vmmoe_jax.infer.model import Model
 
-OPENING, MIDDLE = 1, 4
-_STEEPNESS = (0.25, 0.5, 0.75, 1.0, 1.5)  # of the line from the opening to the ending, about its midpoint
+OPENINGS, MIDDLE = (1, 4), 4  # in concepts
+_DECAYS = (0.5, 0.8)  # of the opening's average
+_REACHES = (0.5, 0.75, 1.0)  # how far along the way to the ending the line is followed
 
 Ranks = Float[np.ndarray, "spans steps"]  # reciprocal
 Guess = Callable[["Spans"], Float32[np.ndarray, "spans steps width"]]
@@ -26,12 +28,12 @@ Guess = Callable[["Spans"], Float32[np.ndarray, "spans steps width"]]
 class Spans:
     """Stretches of a pool's documents that do not overlap: an opening, a middle, and one concept as the ending."""
 
-    def __init__(self, pool: Pool, most: int, rng: np.random.Generator) -> None:
-        size = OPENING + MIDDLE + 1
+    def __init__(self, pool: Pool, opening: int, most: int, rng: np.random.Generator) -> None:
+        self.opening, size = opening, opening + MIDDLE + 1
         place = np.arange(len(pool.document)) - pool.bounds[pool.document]
         firsts = np.flatnonzero((place % size == 0) & (place + size <= pool.lengths[pool.document]))
         self.pool, self.rows = pool, np.sort(rng.permutation(firsts)[:most])[:, None] + np.arange(size)
-        self.openings, self.endings = pool.vectors[self.rows[:, :OPENING]], pool.vectors[self.rows[:, -1]]
+        self.openings, self.endings = pool.vectors[self.rows[:, :opening]], pool.vectors[self.rows[:, -1]]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,16 +44,16 @@ class Spans:
         for step, scores in enumerate(scores_by_step):
             require_finite(scores, "a guess at a middle gave a score")
             rivals = np.ones(scores.shape, bool)
-            np.put_along_axis(rivals, texts[:, [*range(OPENING), OPENING + step, -1]], False, axis=1)
-            ranks.append(metrics.rank(scores[np.arange(len(self)), texts[:, OPENING + step]], scores, rivals))
+            np.put_along_axis(rivals, texts[:, [*range(self.opening), self.opening + step, -1]], False, axis=1)
+            ranks.append(metrics.rank(scores[np.arange(len(self)), texts[:, self.opening + step]], scores, rivals))
         return 1 / np.column_stack(ranks)
 
 
 class Middles:
     """One domain's spans, and the baselines' ranks on them. Those are fitted on `training` and tuned on `tuning`."""
 
-    def __init__(self, spans: Spans, tuning: Spans, training: Pool) -> None:
-        self.spans, self._tuning, self._training = spans, tuning, training
+    def __init__(self, spans: Spans, tuning: Spans, training: Pool, markov: MarkovBridge) -> None:
+        self.spans, self._tuning, self._markov = spans, tuning, markov
         statistics = Statistics.of([training.vectors], training.vectors.shape[1])
         self._scorer = cache(lambda pool, shrinkage: cosine_scorer(pool.candidates, statistics, shrinkage))
 
@@ -65,6 +67,7 @@ class Middles:
         counts = np.unique(self.spans.pool.document[self.spans.rows[:, 0]], return_counts=True)[1]
         ours = figures.pop("with_ending")
         return {
+            "opening": self.spans.opening,
             "spans": len(self.spans),
             "mrr": {name: float(of_spans.mean()) for name, of_spans in ranks.items()},
             "against": {name: compare(ours, theirs, counts, rng)["mrr"] for name, theirs in figures.items()},
@@ -81,9 +84,9 @@ class Middles:
 
     @cached_property
     def _baselines(self) -> dict[str, Ranks]:
-        markov = MarkovBridge(self._training)
+        markov = self._markov
         return {
-            "interpolation": self._best([_interpolation(steepness) for steepness in _STEEPNESS]),
+            "interpolation": self._best([_interpolation(*setting) for setting in product(_DECAYS, _REACHES)]),
             "markov_bridge": self._best([lambda spans: markov.between(spans.openings[:, -1], spans.endings, MIDDLE)]),
         }
 
@@ -99,10 +102,10 @@ class Middles:
         return ranks(self.spans, max(guesses, key=lambda option: ranks(tuning, option, shrinkage).mean()), shrinkage)
 
 
-def _interpolation(steepness: float) -> Guess:
+def _interpolation(decay: float, reach: float) -> Guess:
     def guess(spans: Spans) -> np.ndarray:
-        start = spans.openings.mean(1)
-        along = 0.5 + steepness * (np.arange(1, MIDDLE + 1)[:, None] / (MIDDLE + 1) - 0.5)
+        start = np.average(spans.openings, axis=1, weights=decay ** np.arange(spans.opening)[::-1])
+        along = reach * np.arange(1, MIDDLE + 1)[:, None] / (MIDDLE + 1)
         return ((1 - along) * start[:, None] + along * spans.endings[:, None]).astype(np.float32)
 
     return guess

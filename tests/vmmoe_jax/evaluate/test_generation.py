@@ -62,7 +62,7 @@ def test_noise_does_not_pass_for_a_document(topics):
 
 
 def test_the_given_concepts_are_no_rivals_but_the_rest_of_the_middle_is(topics):
-    spans = Spans(topics, 10, np.random.default_rng(0))
+    spans = Spans(topics, 1, 10, np.random.default_rng(0))
     scores = np.zeros((10, len(topics.candidates)), np.float32)
     np.put_along_axis(scores, spans.rows, [9, 4, 3, 2, 1, 9], axis=1)
     np.testing.assert_allclose(spans.reciprocal_ranks([scores] * 4), [[1, 1 / 2, 1 / 3, 1 / 4]] * 10)

@@ -70,7 +70,7 @@ def test_evaluation_sees_what_samples_and_an_ending_are_worth(model, data):
     sample, mean = figures["one_step"]["sample"], figures["one_step"]["mean"]
     assert sample["energy_score"] < mean["energy_score"]
     assert sample["round_trip_to_itself"] > mean["round_trip_to_itself"]
-    assert figures["middles"]["against"]["interpolation"]["verdict"] == "beats"
+    assert figures["middles"][1]["mrr"]["with_ending"] > 1.15 * figures["middles"][1]["mrr"]["forward_only"]
     assert figures["closed_loop"]["mean"]["quantised"]["nearest_distance"] == pytest.approx([0, 0, 0], abs=1e-5)
 
 
