@@ -187,9 +187,9 @@ def _load(name_or_folder: str, *, weights: bool) -> tuple[SentenceTransformer, s
     except Exception as error:  # the hub, the config, the weights and the tokenizer each fail in their own way
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         advice = f". Pass a copy with --encoder FOLDER, or try --encoder {SMALL_ENCODER}"
-        raise UserError(
-            f"cannot load the encoder {name_or_folder} ({cause:.200}){advice if name == DEFAULT_ENCODER else ''}"
-        ) from error
+        if name != DEFAULT_ENCODER:
+            advice = "" if is_folder or "/" in name_or_folder else f". It was looked for as {name}: give OWNER/NAME"
+        raise UserError(f"cannot load the encoder {name_or_folder} ({cause:.200}){advice}") from error
 
 
 def _open(location: str, *, offline: bool, weights: bool) -> SentenceTransformer:

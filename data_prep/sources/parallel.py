@@ -30,8 +30,7 @@ class ParallelRows(LocalFiles):
         bare = {path: languages for path in files if (languages := self._columns_in_name(path))}
         for path, languages in bare.items():
             rows = tables.rows(path, replace(self.options, header=0, quotes="no"))
-            named = (Row(dict(zip(languages, row.values.values(), strict=False)), row.origin) for row in rows)
-            yield from schemas.documents(named, self.options)
+            yield from schemas.documents((_named(row, languages) for row in rows), self.options)
         yield from super()._read({path: kind for path, kind in files.items() if path not in bare})
 
     def _columns_in_name(self, path: Path) -> tuple[str, ...] | None:
@@ -42,6 +41,15 @@ class ParallelRows(LocalFiles):
         openings = [opening for _, opening in tables.openings(path, self.options)]
         has_header = any(tables.find_header(opening, accept) for opening in openings for accept in accepts)
         return None if has_header else found.groups()
+
+
+def _named(row: Row, languages: tuple[str, ...]) -> Row:
+    cells = list(row.values.values())
+    if any(cells[len(languages) :]):
+        raise UserError(
+            f"{row.origin} has more than two columns: say which to take, as in ,header=0,quotes=no,prompt=3,response=2"
+        )
+    return Row(dict(zip(languages, cells, strict=False)), row.origin)
 
 
 class AlignedFiles:

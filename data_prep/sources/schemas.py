@@ -1,5 +1,6 @@
 """Rows to documents, whatever format they came from."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -27,7 +28,7 @@ SCHEMAS = {
     "arxiv": Schema(papers.paper, ({"abstract", "article"},)),
     "apps": Schema(problems.apps, ({"question", "solutions"},)),
     "codecontests": Schema(problems.code_contests, ({"description", "solutions"},)),
-    pairs.PARALLEL: Schema(pairs.of_row, ({"en", "de"},)),
+    pairs.PARALLEL: Schema(pairs.of_row, ()),  # tables of interface strings have the same columns
     "starcoder": Schema(code.starcoder, ({"content", "max_stars_repo_path", "max_stars_count", "id"},)),
     "stack": Schema(
         code.stack,
@@ -52,8 +53,12 @@ def is_header(columns: Collection[str], options: Options) -> bool:
 
 
 def implied_by(data_set: str, options: Options) -> str | None:
-    """The one schema that columns do not give away is known by the data set's name."""
-    return "wikipedia" if data_set == "wikipedia" and not options.column else None
+    """The schemas that columns do not give away are known by the data set's name."""
+    if options.column:
+        return None
+    if re.fullmatch(r"wmt\w*_translate", data_set):
+        return pairs.PARALLEL
+    return "wikipedia" if data_set == "wikipedia" else None
 
 
 def documents(rows: Iterable[Row], options: Options) -> Iterator[Document | LeftOut]:

@@ -1,6 +1,7 @@
 """GLUE's tasks, from TFDS or from files, such as GLUE's own download and Hugging Face's copy."""
 
 import math
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -78,8 +79,8 @@ class Absent(UserError):
     """The location does not hold this task."""
 
 
-def read_tasks(location: str, names: Sequence[str] | None = None) -> tuple[dict[str, Splits], list[str]]:
-    """The named tasks, or else all that are there, by key; and the names of those that are not.
+def read_tasks(location: str, names: Sequence[str] | None = None) -> tuple[dict[str, Splits], dict[str, str]]:
+    """The named tasks, or else all that are there, by key; and why each other one is not.
 
     `location` is `tfds:glue`, a folder with a folder for each task, or one of those.
     """
@@ -95,7 +96,7 @@ def read_tasks(location: str, names: Sequence[str] | None = None) -> tuple[dict[
             absent[TASKS[key].name] = str(error)
     if not found:
         raise UserError(f"found none of {', '.join(absent)}: {next(iter(absent.values()))}")
-    return found, list(absent)
+    return found, absent
 
 
 def _key(name: str) -> str:
@@ -107,7 +108,7 @@ def _read_task(location: str, key: str) -> Splits:
     if location.startswith(TFDS):
         parts = _tfds_rows(f"{location.removeprefix(TFDS)}/{key}", task)
     else:
-        folder = _folder(Path(location).expanduser(), key)
+        folder = _folder(Path(os.path.expanduser(location)), key)  # noqa: PTH111 (Path's raises on an unknown user)
         parts = [chain(*(_file_rows(path, task) for path in _files(folder, words))) for words in (TRAIN, DEV)]
     read = [[_example(row, task) for row in rows] for rows in parts]
     train, dev = ([example for example in part if example] for part in read)

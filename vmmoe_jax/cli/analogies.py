@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax.cli.chain import positive
-from vmmoe_jax.cli.options import add_decoder_arguments, decode_options
+from vmmoe_jax.cli.options import add_decoder_arguments, decode_options, positive
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.evaluate.wording import difference
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_prep.errors import UserError
-from vmmoe_jax.cli.options import add_decoder_arguments, decode_options
+from vmmoe_jax.cli.options import add_decoder_arguments, decode_options, positive
 
 if TYPE_CHECKING:
     from data_prep.space import Encoder, Space
@@ -16,12 +16,6 @@ if TYPE_CHECKING:
     from vmmoe_jax.evaluate.chain import Chain
     from vmmoe_jax.infer.bank import Bank
     from vmmoe_jax.infer.decoding import Decoder
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise ValueError(text)
-    return number
 
 
 def add_chain_arguments(parser: argparse.ArgumentParser, *, decoder: str | None) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import UserError
-from vmmoe_jax.cli.chain import add_chain_arguments, open_chain, positive
-from vmmoe_jax.cli.options import add_sampling_arguments, sampling_options
+from vmmoe_jax.cli.chain import add_chain_arguments, open_chain
+from vmmoe_jax.cli.options import add_sampling_arguments, add_split_argument, positive, sampling_options
 from vmmoe_jax.cli.text import printable, table
 from vmmoe_jax.evaluate import wording
 from vmmoe_jax.evaluate.generation_tables import generation_tables
@@ -23,13 +23,7 @@ MAX_ROLLOUTS = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", metavar="RUN_OR_BUNDLE", type=Path, nargs="+", help="several give one table")
     parser.add_argument("--data", type=Path, required=True, help="a data set in the models' space")
-    parser.add_argument(
-        "--split",
-        type=str.lower,
-        choices=("validation", "test"),
-        default="validation",
-        help="default: validation, which leaves test for a final figure",
-    )
+    add_split_argument(parser)
     parser.add_argument("--samples", metavar="N", type=positive, default=256, help="positions to decode (default: 256)")
     parser.add_argument("--save-vectors", metavar="DIR", type=Path, help="save those positions for `vmmoe decode`")
     parser.add_argument(

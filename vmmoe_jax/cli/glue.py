@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax.cli.chain import positive
 from vmmoe_jax.cli.evaluate import named
+from vmmoe_jax.cli.options import positive
 from vmmoe_jax.cli.text import printable, table
 
 METRICS = {"accuracy": "accuracy", "f1": "F1", "matthews": "Matthews", "pearson": "Pearson", "spearman": "Spearman"}
@@ -45,5 +45,5 @@ def render(result: dict[str, Any]) -> str:
     rows.append(["average", "", "", *(f"{100 * score:.1f}" for score in contestants(result["average"]))])
     header = ["", "train", "dev", "constant guess", "frozen vectors", *map(printable, result["average"]["models"])]
     notes = ["Linear probes, scored on dev. The average is of each task's first line."]
-    notes += [f"Not found: {', '.join(result['absent'])}."] if result["absent"] else []
-    return f"{table(header, rows)}\n\n{' '.join(notes)}"
+    notes += [f"{task} is left out: {printable(reason)}" for task, reason in result["absent"].items()]
+    return "\n".join([table(header, rows), "", *notes])

@@ -1,9 +1,20 @@
-"""Options that every command with a decoder shares."""
+"""Options that several commands share."""
 
 import argparse
 
 from vmmoe_jax.bridge.options import DecodeOptions
 from vmmoe_jax.infer.options import Sampling
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def add_split_argument(parser: argparse.ArgumentParser) -> None:
+    meaning = "default: validation, which leaves test for a final figure"
+    parser.add_argument("--split", type=str.lower, choices=("validation", "test"), default="validation", help=meaning)
 
 
 def add_decoder_arguments(parser: argparse.ArgumentParser, *, default: str | None) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import needs_extra
+from vmmoe_jax.cli.options import add_split_argument
 from vmmoe_jax.cli.text import printable, table
 from vmmoe_jax.slot_config import MODES, RECIPES, SlotConfig
 
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="FOLDER", type=Path, required=True, help="the folder to give to --encoder and --decoder")
     add("--encoder", metavar="NAME_OR_FOLDER", help="the frozen transformers model (default: that of DATA)")
     add("--recipe", choices=RECIPES, default="scaled", help="32 slots of 32 numbers, or 1 of 64 (default: scaled)")
-    add("--split", choices=("validation", "test"), default="validation", help="to score on (default: validation)")
+    add_split_argument(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import UserError, needs_extra
-from vmmoe_jax.cli.chain import positive
+from vmmoe_jax.cli.options import add_split_argument, positive
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.cli.train import add_config_arguments
 from vmmoe_jax.evaluate.wording import difference
@@ -31,13 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", type=Path, required=True, help="the folder for the data set and the run")
     add("--encoder", metavar="NAME_OR_FOLDER", default=ENCODER, help="a multilingual one (default: %(default)s)")
     add("--max-concepts", metavar="N", type=int, help="take at most this many, two a pair, shared among the sources")
-    add(
-        "--split",
-        type=str.lower,
-        choices=("validation", "test"),
-        default="validation",
-        help="default: validation, which leaves test for a final figure",
-    )
+    add_split_argument(parser)
     add(
         "--decoder",
         metavar="D",

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from data_prep.checksums import digest
 from data_prep.dataset import Dataset
 from data_prep.encoder import load_encoder, locate
 from data_prep.errors import UserError
@@ -18,13 +17,13 @@ from data_prep.token_states import TokenEncoder, TokenStates
 from vmmoe_jax.evaluate.charts import Series, chart
 from vmmoe_jax.evaluate.curves import curve
 from vmmoe_jax.evaluate.report import write_page
-from vmmoe_jax.infer.encoding import SLOTS_POOLING, slots_folder
+from vmmoe_jax.infer.encoding import SLOTS_POOLING, SLOTS_RECORD, slots_folder
 from vmmoe_jax.infer.slots import ThoughtSlots, save_slots
 from vmmoe_jax.model.slots import END, UNSEEN
 from vmmoe_jax.slot_config import MODES, SlotConfig
 from vmmoe_jax.train.allocator import keep_freed_memory
 from vmmoe_jax.train.loop import fit
-from vmmoe_jax.train.run import Study
+from vmmoe_jax.train.run import STUDY_RECORD, Folder, Study
 from vmmoe_jax.train.slots import Rebuilding, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -36,13 +35,19 @@ _SAMPLES, _ROWS = 6, 1_024
 def train_slots(config: SlotConfig, data: Path, out: Path, *, encoder: str | None, split: Split) -> dict[str, Any]:
     """Trains from wherever the run in `out` stopped, and scores on `split`."""
     keep_freed_memory()
-    dataset = Dataset(data)
+    begun = Study.open(out).settings if (out / STUDY_RECORD).exists() and Folder(out).has_begun() else {}
+    if (out / SLOTS_RECORD).exists() and config.train.steps > begun.get("train.steps", 0):
+        raise UserError(
+            f"{out} holds finished slots, and more steps would change the space of all that was made with them: "
+            f"copy the folder, delete the copy's {SLOTS_RECORD}, and train the copy"
+        )
+    dataset = Dataset(data, snapshot=begun.get("--data"))  # as it was, whatever has been added since
     dataset.require_text("training slots")
     if slots_folder(encoder) if encoder else dataset.space.pooling == SLOTS_POOLING:
         raise UserError("slots are made from token states, which slots lack: name a transformers model with --encoder")
     base = load_encoder(encoder or locate(dataset.space), max_tokens=config.model.max_tokens)
     embeddings = base.token_embeddings()
-    study = Study(out, config.flat() | {"--data": digest(dataset.snapshot), "--encoder": base.space.revision})
+    study = Study(out, config.flat() | {"--data": dataset.snapshot, "--encoder": base.space.revision})
     study.require_place()  # before the slow part
 
     cache = user_cache() / "token-states"

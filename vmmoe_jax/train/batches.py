@@ -14,7 +14,7 @@ from vmmoe_jax.config import Config
 from vmmoe_jax.model.rows import NO_DOMAIN, Rows, Window, pack
 from vmmoe_jax.train.curriculum import stage_at
 from vmmoe_jax.train.stream import RowStream, Stretch
-from vmmoe_jax.train.task import Source
+from vmmoe_jax.train.task import Feed
 
 _WINDOWS, _NEGATIVES = 1, 2  # keep their random draws apart
 _WITH_ENDING = (3, 4, 5, 6, 8, 10, 12, 16, 24)  # window lengths: an ending farther off says little
@@ -48,7 +48,7 @@ def pool_count(domains: int) -> int:
     return min(domains, 4)
 
 
-class Batches(Source):
+class Batches(Feed):
     """One split's batches. `share` picks the rows of each that this process reads."""
 
     def __init__(

@@ -27,7 +27,7 @@ from vmmoe_jax.train.meter import Meter, diverged
 from vmmoe_jax.train.next_concept import NextConceptTask
 from vmmoe_jax.train.run import RECORD, TENSORBOARD, Run, Study
 from vmmoe_jax.train.step import Batch, Programs, State
-from vmmoe_jax.train.task import Source, Task
+from vmmoe_jax.train.task import Feed, Task
 from vmmoe_jax.train.writers import Log
 
 log = logging.getLogger(__name__)
@@ -147,10 +147,10 @@ class Loop:
                 yield from itertools.islice(batches, _PROFILED_STEPS)
         yield from batches
 
-    def validate(self, source: Source, state: State, step: int) -> dict[str, Any]:
-        count = min(self.task.train.validation_batches, math.ceil(source.steps_per_epoch))
+    def validate(self, feed: Feed, state: State, step: int) -> dict[str, Any]:
+        count = min(self.task.train.validation_batches, math.ceil(feed.steps_per_epoch))
         meter = Meter()
-        for batch in source.prefetched(0, count):
+        for batch in feed.prefetched(0, count):
             meter.add(self.programs.validate(state.weights, self.on_devices(batch)), step)
         return meter.averages()
 

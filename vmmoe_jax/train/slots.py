@@ -16,7 +16,7 @@ from vmmoe_jax.model.blueprint import Weights
 from vmmoe_jax.model.slots import END, UNSEEN, Autoencoder, Sizes, Words, slot_structure
 from vmmoe_jax.slot_config import SlotConfig
 from vmmoe_jax.train.tally import Tally
-from vmmoe_jax.train.task import Source, Task
+from vmmoe_jax.train.task import Feed, Task
 
 _MEASURED_TEXTS = 1_024  # enough for each coordinate's mean and spread
 
@@ -46,7 +46,7 @@ class Vocabulary:
         return Batch._make([states, tokens != PADDING, self._words[tokens]])
 
 
-class Epochs(Source):
+class Epochs(Feed):
     def __init__(self, texts: TokenStates, vocabulary: Vocabulary, *, rows: int, seed: int) -> None:
         self.texts, self.vocabulary, self.rows, self.steps_per_epoch = texts, vocabulary, rows, len(texts) / rows
         self._order = functools.lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(texts)))

@@ -16,7 +16,7 @@ from vmmoe_jax.model.blueprint import Structure, Weights
 from vmmoe_jax.train.tally import Tally
 
 
-class Source(ABC):
+class Feed(ABC):
     """A split's batches: trees of NumPy arrays, each a pure function of its step, so that resuming needs no state."""
 
     steps_per_epoch: float
@@ -63,8 +63,8 @@ class Objective(ABC):
 
 
 class Task(Objective):
-    training: Source
-    validation: Source | None  # without it no best checkpoint is kept
+    training: Feed
+    validation: Feed | None  # without it no best checkpoint is kept
     unit: str  # what `count` counts, in the plural
     shown: tuple[str, ...]  # the averages that the terminal gets
 

@@ -8,6 +8,8 @@ import pytest
 from data_prep.document import Document, LeftOut, Role
 from data_prep.errors import UserError
 from data_prep.sources import Source
+from data_prep.sources.options import Options
+from data_prep.sources.schemas import implied_by
 
 PAIRS = [('"Hello, world', '"Hallo, Welt'), ("The bear sleeps.", "Der Bär schläft.")]
 
@@ -43,7 +45,7 @@ def test_every_form_gives_the_same_pairs(files):
         "parallel:commentary-v18.de-en.tsv.gz",
         "parallel:headed.de-en.tsv,quotes=no",
         "parallel:bare.tsv,header=0,quotes=no,prompt=1,response=2",
-        "rows.jsonl",
+        "parallel:rows.jsonl",
         "parallel:hub.jsonl",
         "parallel:sheet.csv,prompt=English,response=German",
     ):
@@ -86,11 +88,20 @@ def test_editing_the_translations_changes_the_fingerprint(files):
         ("parallel:news.en,response=absent.de", "is not a file"),
         ("parallel:news.en,response=./news.en", "is the file of the prompts"),
         ("text:news.en,response=news.de.gz", "are for the kind parallel"),
+        ("parallel:scored.de-en.tsv", "more than two columns"),
         ("parallel:news.fr-en.tsv", "prompt=NAME,response=NAME"),
         ("parallel:news.fr-en.tsv,response=en", 'both "en"'),
     ],
 )
 def test_a_mistake_is_named(files, spec, message):
     files("news.fr-en.tsv", ["Oui\tYes"])
+    files("scored.de-en.tsv", ["1.21\tJa\tYes"])
     with pytest.raises(UserError, match=message):
         read(spec)
+
+
+def test_language_columns_alone_do_not_make_rows_parallel_but_a_wmt_name_does(files):
+    files("tales.jsonl", [json.dumps({"sentences": ["One.", "Two."], "en": "Title", "de": "Titel"})])
+    (document,) = Source.parse("tales.jsonl").documents()
+    assert [passage.text for passage in document.passages] == ["One.", "Two."]
+    assert implied_by("wmt14_translate", Options()) == "parallel"

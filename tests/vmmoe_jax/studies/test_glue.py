@@ -90,4 +90,4 @@ def test_the_command_probes_a_run(vmmoe, trained_run, tmp_path, monkeypatch):
         (tmp_path / f"QNLI/{split}.tsv").write_text(rows)
     result = vmmoe("glue", trained_run, "--glue", tmp_path)
     assert result["average"] == {"constant": 0.5, "vectors": 1, "models": {"run": 1}}
-    assert "Not found: MNLI, CoLA" in glue.render(result)
+    assert "CoLA is left out: " in glue.render(result)

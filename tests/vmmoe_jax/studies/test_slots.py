@@ -74,6 +74,7 @@ def test_other_settings_and_damaged_weights_are_refused(vmmoe, command, trained,
     folder = shutil.copytree(trained[0], tmp_path / "slots")
     before = contents(folder)
     assert "loss.cosine was 1.0" in vmmoe(*command, "--out", folder, "loss.cosine=2", fails=True)
+    assert "finished slots" in vmmoe(*command, "--out", folder, "train.steps=400", fails=True)
     assert "unknown key" in vmmoe(*command, "--out", folder, "train.tag_dropout=0", fails=True)
     assert "is not a run" in vmmoe(*command, "--out", tmp_path, fails=True)
     assert contents(folder) == before
