@@ -159,8 +159,12 @@ def main() -> None:
     set_up_process("train")
     study, dataset, (part, parts) = STUDIES[args.study], Dataset(args.data), map(int, args.part.split("/"))
 
+    steps = load_config("cpu", [*SHORT.split(), *args.overrides]).train.steps
+    if not all(domain_pool(dataset, Split.VALIDATION, domain, 0) for domain in dataset.domains):
+        parser.error(f"a domain of {args.data} has too little validation text")
+
     def result_file(variant: str, seed: int) -> Path:
-        return args.out / args.study / f"{variant.replace(' ', '-')}-{seed}" / "ablation.json"
+        return args.out / args.study / f"{variant.replace(' ', '-')}-{seed}" / f"scores-{steps}.json"
 
     jobs = [(variant, seed) for seed in range(args.seeds) for variant in study.variants]
     for variant, seed in jobs[part::parts]:

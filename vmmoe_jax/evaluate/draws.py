@@ -30,11 +30,15 @@ def one_step(
 ) -> dict[str, Any]:
     firsts = np.maximum(pool.bounds[pool.document[rows]], rows + 1 - _CONTEXT)
     contexts = [pool.vectors[first : row + 1] for first, row in zip(firsts, rows, strict=True)]
-    reading, lasts = model.read(contexts, domain=domain, keep=("condition",)), np.cumsum(rows + 1 - firsts) - 1
+    reading, lasts = (
+        model.read(contexts, domain=domain, keep=("condition", "expected")),
+        np.cumsum(rows + 1 - firsts) - 1,
+    )
     condition, truth = Condition._make(part[lasts] for part in reading.details["condition"]), pool.vectors[rows + 1]
     heads = {
         "sample": model.draws(condition, Sampling(sampling.temperature, sampling.guidance, DRAWS, sampling.seed)),
         "mean": reading.predictions[lasts, None],
+        "unstretched_mean": reading.details["expected"][lasts, None],
         "real": truth[:, None],
     }
     figures: dict[str, Any] = {"positions": len(rows)}

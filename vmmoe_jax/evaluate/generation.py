@@ -13,7 +13,7 @@ from data_prep.splits import Split
 from vmmoe_jax.bridge.judge import CRITERIA, Judge, prompts_for
 from vmmoe_jax.evaluate.draws import one_step
 from vmmoe_jax.evaluate.generation_tables import MODES
-from vmmoe_jax.evaluate.markov import MarkovBridge
+from vmmoe_jax.evaluate.markov import STATES, MarkovBridge
 from vmmoe_jax.evaluate.middles import OPENINGS, Middles, Spans
 from vmmoe_jax.evaluate.pool import Pool, borrowing_pool, domain_pool, domain_rng
 from vmmoe_jax.evaluate.rollouts import OPENING, Rollouts, Steps
@@ -53,10 +53,10 @@ class GenerationTrial:
             return None
         log.info("%r: generating from %d openings", domain, len(rollouts))
         round_trip = self.decoder or self._retrieval(training)
-        markov, middles = MarkovBridge(training), []
+        chains, middles = [MarkovBridge(training, states) for states in STATES], []
         for opening in OPENINGS:
             spans, tuned = (Spans(part, opening, most, domain_rng(seed, domain, "spans")) for part in (pool, tuning))
-            middles += [Middles(spans, tuned, training, markov)] if spans else []
+            middles += [Middles(spans, tuned, training, chains)] if spans else []
         positions = domain_rng(seed, domain, "draws").permutation(pool.positions)[: _POSITIONS * self.rollouts]
 
         def snap(vectors: np.ndarray) -> np.ndarray:

@@ -59,9 +59,9 @@ def _closed_loop(generation: dict[str, Any]) -> Table:
 
 def _one_step(generation: dict[str, Any]) -> Table:
     rows = [
-        [f"{label}, {head}", *(f"{value:.3f}" for value in figures[head].values())]
+        [f"{label}, {head.replace('_', ' ')}", *(f"{value:.3f}" for value in figures[head].values())]
         for label, figures in _parts(generation, "one_step")
-        for head in ("sample", "mean", "real")
+        for head in ("sample", "mean", "unstretched_mean", "real")
     ]
     note = "A lower energy score is better. The other two are cosines, after quantising."
     return Table("one step on", ["energy score", "round trip to itself", "to the truth"], rows, note)

@@ -7,7 +7,7 @@ from jaxtyping import Float, Float32, Int
 from vmmoe_jax.evaluate.pool import Pool
 from vmmoe_jax.metrics import unit
 
-STATES = 256
+STATES = (64, 512)  # to choose between
 _LEAST_A_STATE = 40  # concepts
 
 
@@ -24,18 +24,18 @@ def bridge(
 
 
 class MarkovBridge:
-    def __init__(self, training: Pool) -> None:
+    def __init__(self, training: Pool, states: int) -> None:
         vectors = training.vectors
-        count = min(max(len(vectors) // _LEAST_A_STATE, 1), STATES)
+        count = min(max(len(vectors) // _LEAST_A_STATE, 1), states)
         self._means = faiss.Kmeans(vectors.shape[1], count, niter=10, spherical=True, min_points_per_centroid=1)
         self._means.train(unit(vectors))
-        states = self._state(vectors)
-        members = (states == np.arange(count)[:, None]).astype(np.float32)
+        state = self._state(vectors)
+        members = (state == np.arange(count)[:, None]).astype(np.float32)
         self._centres = members @ vectors / members.sum(1, keepdims=True).clip(min=1)
         counts = np.full(
             (count, count), 1 / count
         )  # one made-up step from each state, so that every ending can be reached
-        np.add.at(counts, (states[training.positions], states[training.positions + 1]), 1)
+        np.add.at(counts, (state[training.positions], state[training.positions + 1]), 1)
         self._transitions = counts / counts.sum(1, keepdims=True)
 
     def between(self, starts: np.ndarray, endings: np.ndarray, steps: int) -> Float32[np.ndarray, "n steps width"]:

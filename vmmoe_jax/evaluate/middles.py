@@ -52,8 +52,8 @@ class Spans:
 class Middles:
     """One domain's spans, and the baselines' ranks on them. Those are fitted on `training` and tuned on `tuning`."""
 
-    def __init__(self, spans: Spans, tuning: Spans, training: Pool, markov: MarkovBridge) -> None:
-        self.spans, self._tuning, self._markov = spans, tuning, markov
+    def __init__(self, spans: Spans, tuning: Spans, training: Pool, chains: list[MarkovBridge]) -> None:
+        self.spans, self._tuning, self._chains = spans, tuning, chains
         statistics = Statistics.of([training.vectors], training.vectors.shape[1])
         self._scorer = cache(lambda pool, shrinkage: cosine_scorer(pool.candidates, statistics, shrinkage))
 
@@ -84,10 +84,9 @@ class Middles:
 
     @cached_property
     def _baselines(self) -> dict[str, Ranks]:
-        markov = self._markov
         return {
             "interpolation": self._best([_interpolation(*setting) for setting in product(_DECAYS, _REACHES)]),
-            "markov_bridge": self._best([lambda spans: markov.between(spans.openings[:, -1], spans.endings, MIDDLE)]),
+            "markov_bridge": self._best([_bridged(chain) for chain in self._chains]),
         }
 
     def _best(self, guesses: list[Guess]) -> Ranks:
@@ -100,6 +99,10 @@ class Middles:
             return ranks(self.spans, middling, SHRINKAGES[-1])
         shrinkage = max(SHRINKAGES, key=lambda option: ranks(tuning, middling, option).mean())
         return ranks(self.spans, max(guesses, key=lambda option: ranks(tuning, option, shrinkage).mean()), shrinkage)
+
+
+def _bridged(chain: MarkovBridge) -> Guess:
+    return lambda spans: chain.between(spans.openings[:, -1], spans.endings, MIDDLE)
 
 
 def _interpolation(decay: float, reach: float) -> Guess:

@@ -12,7 +12,7 @@ from data_prep.document import Role
 from vmmoe_jax.infer.predictor import Predictor, Queries, bucket
 from vmmoe_jax.model.network import Network, Query
 from vmmoe_jax.model.reranker import Context
-from vmmoe_jax.model.rows import Rows
+from vmmoe_jax.model.rows import WITH_ENDING, Rows
 from vmmoe_jax.model.sampler import Condition
 from vmmoe_jax.model.view import CachedView
 
@@ -24,7 +24,7 @@ class Forecast(NamedTuple):
     """What the network says of each row's next concept. The arrays are on the device, with a length of one."""
 
     predictions: Float[Array, "rows 1 width"]
-    expected: Float[Array, "rows 1 width"]  # the same before it is stretched to the typical norm
+    expected: Float[Array, "rows 1 width"]
     query: Query
     condition: Condition
     context: Context
@@ -46,8 +46,9 @@ def follow(
     Without endings, the forecasts are those that `Predictor.read` would give.
     """
     said, front = list(openings.swapaxes(0, 1)), [] if endings is None else [endings]
-    total, room = len(said) + steps, max(predictor.window - len(front), 1)
-    capacity, stride = -(-(min(total, room) + len(front)) // 16) * 16, min(predictor.stride, room)
+    window = min(predictor.window, max(WITH_ENDING)) if front else predictor.window
+    total, room = len(said) + steps, max(window - len(front), 1)
+    capacity, stride = -(-(min(total, room) + len(front)) // 16) * 16, max(window // 2, 1)
     while True:
         first = max(-(-(len(said) - room) // stride), 0) * stride
         new = np.stack([*front, *said[first:]], axis=1)
@@ -68,6 +69,6 @@ def _extend(network: Network, cache: Cache, vectors: Array, facts: Array, capaci
     rows = Rows(vectors, 1 * (position < start + count), position, role, jnp.full_like(position, domain), remaining)
     view = CachedView(rows, cache, capacity=capacity)
     outputs = network(rows, view=view)
-    by_cell = outputs.predictions, network.normaliser.undo(outputs.guess), outputs.query, outputs.condition
+    by_cell = outputs.predictions, outputs.expected, outputs.query, outputs.condition
     last = jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, count - 1, 1, axis=1), by_cell)
     return view.cache, Forecast._make([*last, outputs.context])

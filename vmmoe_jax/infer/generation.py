@@ -39,13 +39,13 @@ def continuation(
 ) -> Continuation:
     """Each step makes drafts, quantises them if asked, and feeds back the one that the rank head prefers.
 
-    All rows stop when one has nothing left to say. With `may_stop`, a lone row also stops where the model ends it.
+    All rows stop when one has nothing left to say. With `may_stop`, they also stop where the model ends the first.
     """
     rng = np.random.default_rng(sampling.seed)
     follower = follow(predictor, openings, steps=steps, domain=domain, endings=endings)
     held = [*([] if endings is None else [endings]), *openings.swapaxes(0, 1)]
     has_head = predictor.blueprint.config.sample_head
-    may_stop = may_stop and has_head and endings is None and len(openings) == 1
+    may_stop = may_stop and has_head and endings is None
     for step in range(steps):
         forecast = follower.send(held[-1]) if step else next(follower)
         if has_head and sampling.temperature:

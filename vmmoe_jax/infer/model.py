@@ -100,7 +100,9 @@ class Model:
         openings = np.stack([self.space.checked(opening) for opening in (given if batched else [given])])
         quantise = None if raw or self.bank is None else unsaid_neighbours(self.bank)
         sampling = Sampling(seed=seed, **options)
-        made = self.continuation(openings, steps, sampling, quantise, ending=ending, may_stop=may_stop, domain=domain)
+        made = self.continuation(
+            openings, steps, sampling, quantise, ending=ending, may_stop=may_stop and not batched, domain=domain
+        )
         generated = np.concatenate([openings[:, :0], *(concepts[:, None] for concepts in made)], axis=1)
         if generated.shape[1] < steps and (not may_stop or ending is not None):
             raise UserError(f"the bank has nothing new to say after {generated.shape[1]} of {steps} steps")

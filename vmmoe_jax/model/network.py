@@ -44,6 +44,7 @@ class Outputs(NamedTuple):
     """Cell `t` is about the concept after cell `t`'s."""
 
     predictions: Vectors  # in the encoder's space, at its typical norm
+    expected: Vectors  # the same before it was stretched to that norm
     guess: Vectors  # the same, as the mean head gave it: normalised
     hidden: Hidden
     query: Query
@@ -131,7 +132,9 @@ class Network(nnx.Module):
         rank = self.rank_head.queries(hidden, context, view) if self.rank_head else None
         votes, directions = _MEAN_VOTE * unit(guess) + (0 if rank is None else rank), unit(context)
         query = Query(votes, rank, self.reranker.lens(hidden, directions, view) if self.reranker else None)
-        return Outputs(self.normaliser.restore(guess), guess, hidden, query, directions, routing)
+        return Outputs(
+            self.normaliser.restore(guess), self.normaliser.undo(guess), guess, hidden, query, directions, routing
+        )
 
     def candidates(self, normalised: Float[Array, "... vector_width"]) -> Candidates:
         if self.rank_head:

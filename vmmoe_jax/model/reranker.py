@@ -51,7 +51,8 @@ class Reranker(nnx.Module):
 
     def lens(self, hidden: Hidden, context: Context, view: View) -> Lens:
         setting = self.resting[...] + 0.1 * self.setting(jax.lax.stop_gradient(hidden))
-        return Lens(jax.lax.stop_gradient(_mixes(context, view)), view.mask, setting)
+        with jax.default_matmul_precision("highest"):  # a repetitive window's cosines nearly cancel
+            return Lens(jax.lax.stop_gradient(_mixes(context, view)), view.mask, setting)
 
     def __call__(self, lens: Lens, shortlist: Shortlist) -> Float[Array, "... k"]:
         """What to add to the first stage's scores. Nothing but the reranker learns from it."""
@@ -71,7 +72,7 @@ def _mixes(context: Context, view: View) -> Float[Array, "rows length mixes keys
     lags = [1.0 * (earlier & (view.distance == lag)) for lag in _LAGS]
     averages = [jnp.where(view.mask, decay**view.distance, 0) for decay in _DECAYS]
     averages.append(_distinctive(averages[0], gram, view))
-    averages = [mix * jax.lax.rsqrt((mix @ gram * mix).sum(-1, keepdims=True) + 1e-6) for mix in averages]
+    averages = [mix * jax.lax.rsqrt(jax.nn.relu((mix @ gram * mix).sum(-1, keepdims=True)) + 1e-6) for mix in averages]
     # Where the window has said much the same as now, what followed then is likely again.
     echoes = jnp.where(earlier & (view.distance > 0), jnp.exp(_ECHO[0] * lags[0] @ gram), 0)
     echoes /= echoes.sum(-1, keepdims=True) + _ECHO[1]

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from data_prep.document import Role
 
 NO_DOMAIN = -1
+WITH_ENDING = (3, 4, 5, 6, 8, 10, 12, 16, 24)  # the lengths of such windows: an ending farther off says little
 
 
 class Rows(NamedTuple):

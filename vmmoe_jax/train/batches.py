@@ -11,13 +11,12 @@ from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax.config import Config
-from vmmoe_jax.model.rows import NO_DOMAIN, Rows, Window, pack
+from vmmoe_jax.model.rows import NO_DOMAIN, WITH_ENDING, Rows, Window, pack
 from vmmoe_jax.train.curriculum import stage_at
 from vmmoe_jax.train.stream import RowStream, Stretch
 from vmmoe_jax.train.task import Feed
 
 _WINDOWS, _NEGATIVES = 1, 2  # keep their random draws apart
-_WITH_ENDING = (3, 4, 5, 6, 8, 10, 12, 16, 24)  # window lengths: an ending farther off says little
 _STRANGERS = 0.1  # a pool's negatives from any domain, for each one from its own
 _NEGATIVE_STRETCHES = 128  # a record holds a block of vectors, so reading them singly would waste most of each
 
@@ -114,7 +113,7 @@ class Batches(Feed):
     def _windows(self, stretch: Stretch, start: int, step: int, rng: np.random.Generator) -> Iterator[Window]:
         train, end = self.config.train, start + stretch.length
         ending = self.training and self.config.model.endings and rng.random() < train.ending_share
-        lengths = _WITH_ENDING if ending else self.config.curriculum.windows[self.stage(step)]
+        lengths = WITH_ENDING if ending else self.config.curriculum.windows[self.stage(step)]
         while start < end:
             length = min(lengths[rng.integers(len(lengths))], end - start, self.config.longest_window)
             # Some windows go untagged, so that the model also learns to do without.

@@ -101,6 +101,10 @@ class Loop:
             return start
         epochs = train.steps / task.training.steps_per_epoch
         log.info(f"Training from step {start} to {train.steps} ({epochs:.1f} epochs): {task.size()}")
+        if task.validation and checkpoints.best_step:  # another release or mesh may have scored it on another scale
+            best = read_weights(self.run.checkpoint(), task.blueprint)
+            checkpoints.best_score = task.score(self.validate(task.validation, best, start))
+            del best
         meter, utilisation = Meter(), task.utilisation()
         step_once = self.programs.step.lower(state, self.batch_shapes).compile()
         with closing(Log(self.run, task, resumed_at=start)) if cluster.is_leader() else nullcontext() as writer:
@@ -125,7 +129,7 @@ class Loop:
                     values = meter.averages() | {f"{task.unit}_per_second": speed}
                     values |= ({"mfu": speed * utilisation} if utilisation else {}) | task.progress(step)
                     if validation_due and task.validation:
-                        scores = self.validate(task.validation, state, step)
+                        scores = self.validate(task.validation, state.weights, step)
                         values |= {f"validation/{name}": value for name, value in scores.items()}
                         checkpoints.offer_best(step, state, task.score(scores))
                     if writer:
@@ -147,11 +151,11 @@ class Loop:
                 yield from itertools.islice(batches, _PROFILED_STEPS)
         yield from batches
 
-    def validate(self, feed: Feed, state: State, step: int) -> dict[str, Any]:
+    def validate(self, feed: Feed, weights: Weights, step: int) -> dict[str, Any]:
         count = min(self.task.train.validation_batches, math.ceil(feed.steps_per_epoch))
         meter = Meter()
         for batch in feed.prefetched(0, count):
-            meter.add(self.programs.validate(state.weights, self.on_devices(batch)), step)
+            meter.add(self.programs.validate(weights, self.on_devices(batch)), step)
         return meter.averages()
 
     def on_devices(self, batch: Batch) -> Batch:

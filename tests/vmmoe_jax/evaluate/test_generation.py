@@ -37,7 +37,7 @@ def test_the_markov_bridge_equals_counting_every_path():
 
 def test_the_markov_bridge_finds_the_way_round_a_ring():
     ring = np.eye(6, dtype=np.float32)
-    markov = MarkovBridge(pool_of([np.tile(ring, (10, 1))] * 10))
+    markov = MarkovBridge(pool_of([np.tile(ring, (10, 1))] * 10), 64)
     assert markov.between(ring[[0, 4]], ring[[4, 2]], 3).argmax(-1).tolist() == [[1, 2, 3], [5, 0, 1]]
 
 
