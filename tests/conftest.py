@@ -4,12 +4,15 @@ import contextlib
 import io
 import json
 import os
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 
 # Test programs are tiny, so compiling them is most of the cost. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # the older emitters take a third of the time. An unknown flag is fatal
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax

@@ -1,10 +1,19 @@
-"""What a run's folder holds, in forms that can be compared."""
+"""Making runs, and what their folders hold, in forms that can be compared."""
+
+import subprocess
+import sys
 
 import jax
 
 from tests.networks import placement
 from vmmoe_jax.train.checkpoints import read_weights, saved_steps
 from vmmoe_jax.train.run import Run
+
+
+def train_on_one_device(data, out, *settings):
+    """For runs of many steps, which the eight simulated devices of the tests' own process would slow."""
+    command = [sys.executable, "-m", "vmmoe_jax", "train", "tiny", "--data", data, "--out", out, *settings]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 def contents(folder):

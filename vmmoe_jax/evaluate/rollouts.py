@@ -46,7 +46,7 @@ class Rollouts:
             output = continuation.send(fed)
             require_finite(output, "the model generated a vector")
             outputs.append(snap(output) if mode == "quantised" else output)
-            fed = self.real[:, step] if mode == "teacher_forced" else outputs[-1]
+            fed = {"teacher_forced": self.real[:, step], "quantised": outputs[-1], "raw": None}[mode]
         return np.stack(outputs, axis=1), self.within | (mode != "teacher_forced")
 
     def measure(self, outputs: Steps, counted: Bool[np.ndarray, "rollouts steps"]) -> dict[str, Any]:

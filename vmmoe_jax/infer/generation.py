@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float32, Int
 
 from vmmoe_jax.infer.bank import Bank
 from vmmoe_jax.infer.following import Concepts, Forecast, follow
@@ -49,15 +49,18 @@ def continuation(
     for step in range(steps):
         forecast = follower.send(held[-1]) if step else next(follower)
         if has_head and sampling.temperature:
-            drafts = draw(predictor, forecast.condition, sampling, step)
+            drafts, estimates = draw(predictor, forecast.condition, sampling, step)
         else:
-            drafts = np.asarray(forecast.predictions)
+            drafts = estimates = np.asarray(forecast.predictions)
         choices = quantise(drafts, held) if quantise else list(drafts)
         if not all(map(len, choices)):
             return
-        concepts, end_chance = _choose(predictor, forecast, choices, rng, needs_end=may_stop)
+        best, end_chance = _choose(predictor, forecast, choices, rng, needs_end=may_stop)
+        concepts = np.stack([row[index] for row, index in zip(choices, best, strict=True)])
         sent = yield concepts
-        held.append(concepts if sent is None else sent)
+        # Stretching a sample also stretches what it took from its context, and fed back, that would compound.
+        own = concepts if quantise else estimates[np.arange(len(best)), best]
+        held.append(own if sent is None else sent)
         if may_stop and rng.random() < end_chance[0]:
             return
 
@@ -86,17 +89,17 @@ def _choose(
     rng: np.random.Generator,
     *,
     needs_end: bool,
-) -> tuple[Concepts, Float32[np.ndarray, " rows"]]:
+) -> tuple[Int[np.ndarray, " rows"], Float32[np.ndarray, " rows"]]:
     """Each row's choice, and the chance that its document ends there."""
     counts = np.array([len(row) for row in choices])
     if counts.max() == 1 and not needs_end:
-        return np.concatenate(choices), np.zeros(len(choices), np.float32)
+        return np.zeros(len(choices), int), np.zeros(len(choices), np.float32)
     size = bucket(int(counts.max()), least=8)
     table, real = np.stack([padded(row, size) for row in choices]), np.arange(size) < counts[:, None]
     scores, end_chances = jax.device_get(predictor.run(_weigh, forecast, table, real))
     wavered = scores + _WAVERING * scores.std(-1, where=real, keepdims=True) * rng.gumbel(size=scores.shape)
-    best = np.arange(len(table)), np.where(real, wavered, -np.inf).argmax(-1)
-    return table[best], end_chances[best]
+    best = np.where(real, wavered, -np.inf).argmax(-1)
+    return best, end_chances[np.arange(len(best)), best]
 
 
 def _weigh(network: Network, forecast: Forecast, choices: Array, real: Array) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ MAX_DRAFTS = 256
 class Sampling:
     temperature: float = 0.8  # scales the noise that a sample starts from. At 0 the mean head stands in
     # How far a sample leans toward its context; 1 is as trained. At 1, rollouts cling closer than real text does.
-    guidance: float = 0.6
+    guidance: float = 0.8
     drafts: int = 4  # samples a step, for the rank head to choose among
     seed: int = 0
 

@@ -31,7 +31,7 @@ def test_text_goes_in_and_a_bundle_that_continues_text_comes_out(vmmoe, tmp_path
     assert (prepared["documents"], prepared["concepts"]) == (80, 480)
     vmmoe("train", "tiny", "--data", data, "--out", run)
     vmmoe("export", run, "--out", bundle, "--bank", 100)
-    scores = vmmoe("evaluate", run, bundle, "--data", data)["models"]
+    scores = vmmoe("evaluate", run, bundle, "--data", data, "--rollouts", 0)["models"]
     assert len(scores) == 2 and scores["run"] == scores["bundle"]
     for kind, path in (("data", data), ("run", run), ("bundle", bundle)):
         assert vmmoe("inspect", path)["kind"] == kind

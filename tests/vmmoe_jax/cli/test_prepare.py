@@ -17,6 +17,7 @@ def workplace(tmp_path, monkeypatch):
         DEFAULT_ENCODER="16",
         load_encoder=lambda name, max_tokens: HashEncoder(int(name), max_tokens or 32),
         encoder_for=lambda space, location=None: HashEncoder(space.width, space.max_tokens),
+        locate=lambda space: space.encoder,
     )
     monkeypatch.setitem(sys.modules, "data_prep.encoder", encoders)
     monkeypatch.chdir(tmp_path)

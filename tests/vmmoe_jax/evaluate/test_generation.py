@@ -90,6 +90,6 @@ def test_a_decoder_quantises_and_a_judge_rates_each_line(trained_run, walks):
     generation = trial.run({"it": vmmoe_jax.load(trained_run)})
     section = generation["domains"]["a"]
     modes = section["models"]["it"]["closed_loop"]["sample"]
-    assert (modes["quantised"]["loop_rate"], modes["raw"]["loop_rate"]) == (1, 0)
+    assert modes["quantised"]["step_cosine"][1] == pytest.approx(1) and modes["teacher_forced"]["step_cosine"][0] < 0.99
     assert (section["real"]["coherence"], modes["raw"]["coherence"]) == (5, 1)
     assert generation_tables(generation)[0].headings[-1] == "coherence"

@@ -6,6 +6,7 @@ import pytest
 import vmmoe_jax
 from data_prep.errors import UserError
 from data_prep.splits import Split
+from tests.runs import train_on_one_device
 from tests.synthetic import write_dataset
 from vmmoe_jax.evaluate.generation import GenerationTrial
 from vmmoe_jax.metrics import cosine
@@ -26,7 +27,8 @@ def model(vmmoe, data):
     run, bundle = (data.path.parent / name for name in ("run", "bundle"))
     settings = "train.steps=600 train.validate_every=600 train.checkpoint_every=600 train.log_every=600"
     settings += " train.row_length=16 train.learning_rate=1e-2 train.ending_share=0.4 model.experts=1"
-    vmmoe("train", "tiny", "--data", data.path, "--out", run, *settings.split())
+    settings += " model.sample_width=64"
+    train_on_one_device(data.path, run, *settings.split())
     vmmoe("export", run, "--out", bundle)
     return vmmoe_jax.load(bundle)
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import vmmoe_jax
 from data_prep.files import sole_writer
 from tests.networks import LEAN
-from tests.runs import contents, final_weights, results
+from tests.runs import contents, final_weights, results, train_on_one_device
 from tests.synthetic import write_dataset
 from vmmoe_jax.train.batches import Batches
 from vmmoe_jax.train.checkpoints import saved_steps
@@ -26,7 +26,8 @@ def run(trained_run, tmp_path):
 def test_a_killed_run_resumes_to_the_same_bits_without_torch_or_tensorflow(walks, tmp_path):
     program = """import sys; from vmmoe_jax.cli import main; status = main()
 assert not {"torch", "tensorflow"} & sys.modules.keys(); sys.exit(status)"""
-    command = [sys.executable, "-c", program, "train", "tiny", "--data", walks.path, "train.steps=120", "--out"]
+    command = [sys.executable, "-c", program, "train", "tiny", "--data", walks.path, *LEAN, "train.steps=120"]
+    command.append("--out")
     subprocess.run([*command, tmp_path / "unbroken"], check=True, capture_output=True)
     with subprocess.Popen([*command, tmp_path / "killed"], stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("step 50/") for line in process.stderr)
@@ -51,7 +52,7 @@ def test_the_model_learns_a_sequence_that_no_baseline_can(vmmoe, tmp_path):
     data = write_dataset(tmp_path / "data", {"sums": documents}).path
     settings = ["train.steps=400", "train.learning_rate=0.01", "train.dropout=0", "loss.rank=0.1", *LEAN]
     settings += [f"train.{interval}_every=400" for interval in ("log", "validate", "checkpoint")]
-    vmmoe("train", "tiny", "--data", data, "--out", tmp_path / "run", *settings)
+    train_on_one_device(data, tmp_path / "run", *settings)
     result = vmmoe("evaluate", tmp_path / "run", "--data", data, "--rollouts", 0)
     assert result["model"]["cosine"] > 0.85 and result["best_baseline"]["cosine"] < 0.65
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.networks import LEAN
 from vmmoe_jax.config import load_config, presets
 from vmmoe_jax.model.blueprint import Blueprint
 from vmmoe_jax.train.mesh import place
@@ -48,7 +49,7 @@ def test_the_memory_estimate_is_near_what_the_compiler_allots():
 
 def test_rematerialising_and_accumulating_save_memory_and_one_device_sends_nothing():
     plain, remat, halves = (
-        abstract_trainer(load_config("tiny", ["model.layers=4", change]), "gpu", 1, vector_width=16)
+        abstract_trainer(load_config("tiny", ["model.layers=4", change, *LEAN]), "gpu", 1, vector_width=16)
         for change in ("train.remat=false", "train.remat=true", "train.accumulate=2")
     )
     kept = [memory_per_device(trainer)["activations"] for trainer in (plain, remat, halves)]
