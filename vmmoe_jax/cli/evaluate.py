@@ -114,7 +114,7 @@ def render(result: dict[str, Any]) -> str:
         "\n".join(map(_wrapped, notes)),
     ]
     for part in generation_tables(result["generation"]) if "generation" in result else ():
-        rows = [[printable(label), *cells] for label, *cells in part.rows]
+        rows = [["  " * label.startswith(" ") + printable(label), *cells] for label, *cells in part.rows]
         parts += [table([part.title, *part.headings], rows), _wrapped(part.note)]
     if text := result.get("text"):
         parts += [_contestants("as text", text, wording.TEXT_COLUMNS), _wrapped(wording.text_note(result))]
