@@ -1,6 +1,7 @@
 """Settings that must precede JAX's import, and the data set and run that many tests read."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -14,6 +15,7 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # the older emitters take a third of the time. An unknown flag is fatal
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 import jax
 
@@ -21,6 +23,7 @@ from tests.synthetic import write_dataset
 from vmmoe_jax.cli import main
 
 jax.config.update("jax_num_cpu_devices", 8)  # subprocesses have one
+gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and a full collection walks all of JAX and PyTorch
 
 
 @pytest.fixture(scope="session", autouse=True)

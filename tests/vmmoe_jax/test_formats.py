@@ -36,7 +36,16 @@ def test_a_run_of_format_1_resumes_under_its_own_command_and_can_gain_the_new_he
     for steps in (41, 41):  # the second time, from the record that the first has rewritten
         resumed = vmmoe(*command, "--out", stored / "run", f"train.steps={steps}")
     assert resumed["step"] == 41 and not resumed["config"]["model.reranker"]
-    vmmoe(*command, "--out", stored / "grown", "--init", stored / "bundle", "train.steps=1", "train.learning_rate=1e-9")
+    vmmoe(
+        *command,
+        "--out",
+        stored / "grown",
+        "--init",
+        stored / "bundle",
+        "train.steps=1",
+        "train.learning_rate=1e-9",
+        "model.reranker=false",
+    )
     grown, then = vmmoe_jax.load(stored / "grown"), np.load(stored / "computed.npz")
     assert grown.config.sample_head
     np.testing.assert_allclose(grown.predict(then["x"], domain="a"), then["predict"], atol=1e-3)

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     result: dict[str, Any] = {"folder": str(args.folder)}
     result["data"] = _vmmoe("prepare", *SOURCES, "--out", data, "--encoder", ENCODER, "--max-concepts", CONCEPTS)
     result["train"] = _vmmoe("train", PRESET, "--data", data, "--out", run)
-    result["evaluation"] = _vmmoe("evaluate", run, "--data", data, "--report", args.folder / REPORT)
+    result["evaluation"] = _vmmoe("evaluate", run, "--data", data, "--rollouts", 0, "--report", args.folder / REPORT)
     result["bundle"] = _vmmoe("inspect", bundle) if bundle.exists() else _vmmoe("export", run, "--out", bundle)
     model = load(bundle, data=data)
     result["continuations"] = [continue_text(model, text, steps=4, domain=tag) for tag, text in OPENINGS]

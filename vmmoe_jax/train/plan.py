@@ -55,9 +55,17 @@ def abstract_trainer(config: Config, platform: Platform, devices: int, *, vector
 def memory_per_device(trainer: Trainer) -> dict[str, int]:
     """Bytes. Activations are all that the backward pass asks to have kept, before the compiler fuses any away."""
     config, placement, state = trainer.config, trainer.blueprint.placement, trainer.state_shapes
-    activations = _kept(trainer, layers=config.model.layers, remat=config.train.remat)
+    period = len(config.model.mixers)
+
+    def heads_and_layer(*, remat: bool) -> tuple[int, int]:
+        """From two shallow models, which are much quicker to trace than a deep one."""
+        one, two = (_kept(trainer, layers=repeats * period, remat=remat) for repeats in (1, 2))
+        return 2 * one - two, (two - one) // period
+
+    heads, layer = heads_and_layer(remat=config.train.remat)
+    activations = heads + config.model.layers * layer
     if config.train.remat:  # one layer at a time is worked out again in full
-        activations += _kept(trainer, layers=2, remat=False) - _kept(trainer, layers=1, remat=False)
+        activations += heads_and_layer(remat=False)[1]
     peers = placement.mesh.shape["expert"]
     capacity = receive_capacity(_local_concepts(trainer), config.model.active_experts, config.model.experts, peers)
     row = 4 * config.model.width + 6 * config.model.expert_width  # through an expert and back, in the worst case

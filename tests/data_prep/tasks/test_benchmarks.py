@@ -62,7 +62,7 @@ def test_all_seven_tasks_are_read_from_the_download_and_from_parquet(tmp_path):
             pyarrow.parquet.write_table(table, tmp_path / "hub" / key / f"{split}-00000-of-00001.parquet")
     write(tmp_path / "download/MRPC/dev_ids.tsv", "1\t2")
     for form in ("download", "hub"):
-        assert read_tasks(str(tmp_path / form)) == ({key: expected(key) for key in TASKS}, [])
+        assert read_tasks(str(tmp_path / form)) == ({key: expected(key) for key in TASKS}, {})
 
 
 def test_glue_and_translations_are_read_from_tfds(tmp_path, monkeypatch):

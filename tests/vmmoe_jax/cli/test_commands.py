@@ -54,7 +54,7 @@ def test_the_demo_ends_with_the_table_continuations_and_next_commands(tmp_path, 
     monkeypatch.setattr(demo, "PRESET", "tiny")
     assert main(["demo", str(tmp_path / "demo")]) == 0
     shown = capsys.readouterr().out
-    assert all(part in shown for part in ("ridge", "teacher-forced", "prose", "code", "retrieved", "vmmoe generate"))
+    assert all(part in shown for part in ("ridge", "prose", "code", "retrieved", "vmmoe generate"))
     assert "report.html" in shown.splitlines()[-1] and "<svg" in (tmp_path / "demo" / "report.html").read_text()
 
 

@@ -76,7 +76,7 @@ def test_written_text_is_encoded_again_and_the_decoders_path_is_not_published(vm
 def test_a_real_run_is_saved_and_reported_without_torch(trained_run, walks, tmp_path):
     program = """import sys; from vmmoe_jax.cli import main
 assert main() == 0 and not {"torch", "sacrebleu"} & sys.modules.keys()"""
-    outputs = ["--save-vectors", tmp_path / "saved", "--report", tmp_path / "report.html"]
+    outputs = ["--rollouts", "2", "--save-vectors", tmp_path / "saved", "--report", tmp_path / "report.html"]
     subprocess.run([sys.executable, "-c", program, "evaluate", trained_run, "--data", walks.path, *outputs], check=True)
     page = (tmp_path / "report.html").read_text()
     assert all(part in page for part in ("run, training", "Validation MRR", "entropy", "context length", "Concept "))

@@ -20,6 +20,7 @@ def workplace(tmp_path, monkeypatch):
         locate=lambda space: space.encoder,
     )
     monkeypatch.setitem(sys.modules, "data_prep.encoder", encoders)
+    monkeypatch.setattr(sys.modules["data_prep"], "encoder", encoders, raising=False)
     monkeypatch.chdir(tmp_path)
     for name in ("cats", "dogs"):
         rows = [{"text": f"Story {n} is about {name}. They sleep all day. Then they eat."} for n in (*range(40), 0)]

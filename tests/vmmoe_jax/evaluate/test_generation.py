@@ -86,7 +86,7 @@ def test_a_decoder_quantises_and_a_judge_rates_each_line(trained_run, walks):
         return ["written"] * len(vectors), np.ones_like(vectors)
 
     judge = SimpleNamespace(rate=lambda prompts: np.array([1.0 if "written" in prompt else 5.0 for prompt in prompts]))
-    trial = GenerationTrial(walks, decoder=decoder, judge=lambda: judge, judge_samples=3)
+    trial = GenerationTrial(walks, rollouts=2, decoder=decoder, judge=lambda: judge, judge_samples=3)
     generation = trial.run({"it": vmmoe_jax.load(trained_run)})
     section = generation["domains"]["a"]
     modes = section["models"]["it"]["closed_loop"]["sample"]

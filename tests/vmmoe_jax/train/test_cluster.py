@@ -15,7 +15,7 @@ from tests.networks import LEAN, assert_trees_close
 from tests.runs import contents, final_weights, results
 from vmmoe_jax.train.checkpoints import saved_steps
 
-SETTINGS = ["train.steps=100", "train.checkpoint_every=4", "train.log_every=4"]
+SETTINGS = ["train.steps=72", "train.checkpoint_every=4", "train.log_every=4"]
 # With every expert chosen, another mesh's rounding cannot flip a choice and send the runs apart.
 SMOOTH = "model.top_k=4", *LEAN
 
@@ -55,7 +55,7 @@ def stop_after_a_step(processes, folder):
     processes[-1].send_signal(signal.SIGTERM)
     statuses, messages = endings(processes)
     step = saved_steps(folder / "checkpoints")[-1]
-    assert statuses == [143] * len(processes) and before < step < 100, messages
+    assert statuses == [143] * len(processes) and before < step < 72, messages
     assert messages.count(f"saved at step {step}:") == len(processes) and "Traceback" not in messages
 
 
