@@ -21,7 +21,7 @@ from vmmoe_jax.train.mesh import place
 from vmmoe_jax.train.step import Trainer
 
 WIDTH = 768
-DEFAULT_HEADS = [f"model.{part}=true" for part in ("whiten", "copy_path", "rank_head", "reranker", "sample_head")] + [
+RANKING_HEADS = [f"model.{part}=true" for part in ("whiten", "copy_path", "rank_head")] + [
     "loss.squared=10",
     "loss.cosine=0",
 ]
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--kernel", nargs="*", default=[], choices=get_args(Kernel), help="also time VMMoE on these")
-    parser.add_argument("--heads", action="store_true", help="also time VMMoE with its default heads")
+    parser.add_argument("--heads", action="store_true", help="also time VMMoE with its copy path and rank head")
     parser.add_argument("--compile", action="store_true", help="let the peer try torch.compile, which takes minutes")
     parser.add_argument("--memory", action="store_true", help="also measure each side's peak, in a process of its own")
     parser.add_argument("--no-peer", action="store_true", help="leave the memory to VMMoE's variants")
@@ -102,8 +102,8 @@ def main() -> None:
     contenders = {"VMMoE": stepper(trainer, batches)} | {name: peer_stepper(best) for name, best in settings.items()}
     contenders |= {f"VMMoE on {kernel}": stepper(trainer_for(config, kernel), batches) for kernel in args.kernel}
     if args.heads:
-        whole = load_config(args.preset, [*args.overrides, *DEFAULT_HEADS])
-        contenders["VMMoE, default heads"] = stepper(
+        whole = load_config(args.preset, [*args.overrides, *RANKING_HEADS])
+        contenders["VMMoE, rank head"] = stepper(
             trainer_for(whole), [random_batch(whole, s) for s in range(len(batches))]
         )
     seconds = race(contenders, rounds=args.rounds)

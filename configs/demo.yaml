@@ -1,5 +1,5 @@
 # vmmoe demo
-# Half a minute on two cores, for the demo's 15,000 concepts. That is too little text to do much better than a
+# About a minute on two cores, for the demo's 15,000 concepts. That is too little text to do much better than a
 # moving average.
 model: {width: 128, layers: 2, heads: 4, experts: 4, expert_width: 128, sample_width: 128}
 loss: {negatives: 512}
