@@ -19,15 +19,14 @@ from data_prep.files import write_atomically
 from data_prep.splits import Split
 from vmmoe_jax.cli import set_up_process
 from vmmoe_jax.config import Config, load_config
-from vmmoe_jax.evaluate.experts import expert_figures
-from vmmoe_jax.evaluate.pool import domain_pool, domain_rng
-from vmmoe_jax.evaluate.rollouts import Rollouts
-from vmmoe_jax.evaluate.scoring import ranking
-from vmmoe_jax.infer.model import Model
-from vmmoe_jax.infer.options import Sampling
-from vmmoe_jax.kernels.placement import Placement
-from vmmoe_jax.model.blueprint import Blueprint
-from vmmoe_jax.train.loop import train
+from vmmoe_jax.evaluation.pool import domain_pool, domain_rng
+from vmmoe_jax.evaluation.ranking import ranking
+from vmmoe_jax.evaluation.rollouts import Rollouts
+from vmmoe_jax.evaluation.summary import expert_figures
+from vmmoe_jax.inference.model import Model
+from vmmoe_jax.inference.options import Sampling
+from vmmoe_jax.model.definition import NetworkDef
+from vmmoe_jax.training.loop import train
 
 POSITIONS, ROLLOUTS = 3_000, 32  # of each domain
 SHORT = (
@@ -78,7 +77,7 @@ STUDIES = {
 
 def active_parameters(config: Config, dataset: Dataset) -> int:
     shape = {"vector_width": dataset.space.width, "domains": len(dataset.domains)}
-    return Blueprint(config.model, **shape, placement=Placement.on_one_device()).parameters(active=True)
+    return NetworkDef(config, **shape).active_parameters()
 
 
 def config_of(study: Study, variant: str, seed: int, dataset: Dataset, overrides: list[str]) -> Config:
@@ -98,7 +97,7 @@ def measure(model: Model, dataset: Dataset) -> dict[str, Any]:
         pool = domain_pool(dataset, Split.VALIDATION, domain, 0)
         rows = np.sort(domain_rng(0, domain, "ablation").permutation(pool.positions)[:POSITIONS])
         roles = pool.by_document(dataset.roles(pool.starts, pool.lengths))
-        reading = model.read(pool.by_document(pool.vectors), domain=domain, roles=roles)
+        reading = model.read_documents(pool.by_document(pool.vectors), domain=domain, roles=roles)
         mrr[domain] = ranking(pool, rows, reading.queries[rows], model.scorer(pool.candidates), who="it")["mrr"].mean()
         usages.append(reading.expert_usage)
         if model.config.sample_head:
@@ -170,9 +169,9 @@ def main() -> None:
     for variant, seed in jobs[part::parts]:
         logging.getLogger("vmmoe_jax").info("\n%s, seed %d", variant, seed)
         config, file = config_of(study, variant, seed, dataset, args.overrides), result_file(variant, seed)
-        train(config, args.data, file.parent)  # quick for a finished run, and refuses one with other settings
+        train(config, dataset, file.parent)  # quick for a finished run, and refuses one with other settings
         if not file.exists():
-            result = measure(Model.open(file.parent), dataset) | {"active": active_parameters(config, dataset)}
+            result = measure(Model(file.parent), dataset) | {"active": active_parameters(config, dataset)}
             write_atomically(file, json.dumps(result).encode())
     if all(result_file(*job).exists() for job in jobs):
         files = [[result_file(variant, seed) for seed in range(args.seeds)] for variant in study.variants]

@@ -11,14 +11,13 @@ import jax
 import numpy as np
 
 from benchmarks import peer
-from benchmarks.step import stepper, trainer_for
+from benchmarks.step import on_devices, stepper, task_for
 from benchmarks.timing import race, show
 from data_prep.dataset import Dataset
 from data_prep.splits import Split
 from vmmoe_jax.config import Config, load_config
-from vmmoe_jax.train.batches import Batches
-from vmmoe_jax.train.loop import train
-from vmmoe_jax.train.run import Run
+from vmmoe_jax.training.batches import Batches
+from vmmoe_jax.training.loop import train
 
 STRETCH = 5  # steps
 
@@ -53,8 +52,8 @@ def main() -> None:
     batches = list(Batches(dataset, config, split=Split.TRAIN, tags=dataset.domains).prefetched(0, count))
     examples = padded_examples(dataset, config, count)
     peer_stepper = functools.partial(peer.stepper, config.model, examples)
-    trainer = trainer_for(config, vector_width=dataset.space.width, domains=len(dataset.domains))
-    bare = stepper(trainer, batches)
+    task = task_for(config, vector_width=dataset.space.width, domains=len(dataset.domains))
+    bare = stepper(task, batches)
 
     # Padded batches differ in size, so this race is by the mean, which the mean count of concepts matches.
     steps = {
@@ -62,23 +61,22 @@ def main() -> None:
         "peer, padded": peer_stepper(peer.best_setting(peer_stepper, compiled=args.compile)),
     }
     seconds = race(steps, rounds=count - 2, summary=statistics.mean)
-    real = [batch.rows.real.sum() for batch in batches[2:]], [np.sum(example[2]) for example in examples[2:]]
+    real = [batch.inputs.real.sum() for batch in batches[2:]], [np.sum(example[2]) for example in examples[2:]]
     show({name: np.mean(counts) / seconds[name] for name, counts in zip(steps, real, strict=True)})
 
     def from_disk(folder: Path) -> float:
         """The run's own figure for its last stretch of steps."""
-        train(config, args.data, folder)
-        return Run.open(folder).history()[-1]["concepts_per_second"]
+        return train(config, dataset, folder).history()[-1]["concepts_per_second"]
 
     def without_input() -> float:
         """As many steps on batches that are already on the device, waiting only at the end."""
-        state, inputs = trainer.start({}, 0, 0), jax.device_put(batches[:STRETCH], [trainer.batch_sharding] * STRETCH)
-        state, _ = jax.block_until_ready(trainer.step(state, inputs[0]))
+        state, inputs = task.init({}, 0, 0), [on_devices(task, batch) for batch in batches[:STRETCH]]
+        state, _ = jax.block_until_ready(task.train_step(state, inputs[0], 0))
         start = time.perf_counter()
         for batch in inputs:
-            state, _ = trainer.step(state, batch)
+            state, _ = task.train_step(state, batch, 0)
         jax.block_until_ready(state)
-        return sum(batch.rows.real.sum() for batch in batches[:STRETCH]) / (time.perf_counter() - start)
+        return sum(batch.inputs.real.sum() for batch in batches[:STRETCH]) / (time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as scratch:
         turns = [(from_disk(Path(scratch, str(turn))), without_input()) for turn in range(3)]

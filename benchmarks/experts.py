@@ -5,18 +5,20 @@ from collections.abc import Callable
 
 import jax
 
-from benchmarks.step import random_batch, trainer_for
+from benchmarks.step import on_devices, random_batch, task_for
 from benchmarks.timing import race, show
+from vmmoe_jax import prng
 from vmmoe_jax.config import Config, load_config
 
 ROUNDS = 7
 
 
 def passes(config: Config) -> Callable[[int], object]:
-    trainer = trainer_for(config)
-    weights, gradients = trainer.start({}, 0, 0).weights, jax.jit(trainer.gradients)
-    batches = [jax.device_put(random_batch(config, seed), trainer.batch_sharding) for seed in range(ROUNDS + 2)]
-    return lambda number: jax.block_until_ready(gradients(weights, batches[number], 0))
+    task = task_for(config)
+    weights, gradients = task.init({}, 0, 0).weights, jax.jit(task.gradients)
+    batches = [on_devices(task, random_batch(config, seed)) for seed in range(ROUNDS + 2)]
+    key = prng.key(0)
+    return lambda number: jax.block_until_ready(gradients(weights, batches[number], key))
 
 
 def main() -> None:

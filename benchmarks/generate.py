@@ -14,9 +14,9 @@ from benchmarks.step import WIDTH
 from benchmarks.timing import race, show
 from data_prep.space import Space
 from vmmoe_jax.config import ModelConfig, load_config
-from vmmoe_jax.infer.bundle import export
-from vmmoe_jax.infer.model import Model
-from vmmoe_jax.model.trained import Trained
+from vmmoe_jax.inference.bundle import write_bundle
+from vmmoe_jax.inference.model import Model
+from vmmoe_jax.model.definition import StoredModel
 
 STEPS, OPENING, ROUNDS = 64, 8, 9
 
@@ -39,10 +39,10 @@ def compare(model: Model, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset")
-    shape, space = load_config(parser.parse_args().preset).model, Space("none", "0", "mean", False, False, 32, WIDTH)
-    trained = Trained(shape, space, ("any",), "random", 0, shape.max_window, lambda plan: plan.initial_weights(0))
+    config, space = load_config(parser.parse_args().preset), Space("none", "0", "mean", False, False, 32, WIDTH)
+    stored = StoredModel(config, space, ("any",), "random", 0, config.model.max_window, read=dict)
     with tempfile.TemporaryDirectory() as folder:
-        model = vmmoe_jax.load(export(trained, Path(folder, "bundle")).folder)
+        model = vmmoe_jax.load(write_bundle(stored, stored.model_def.init(0), Path(folder, "bundle")).folder)
         for rows in (1, 32):
             compare(model, rows)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.timing import race
 from vmmoe_jax.config import Config, load_config
-from vmmoe_jax.kernels.attention import attention, packed_causal_mask
-from vmmoe_jax.kernels.experts import Sorting
-from vmmoe_jax.kernels.grouped_matmul import KERNELS, Kernel, grouped_matmul, tile_rows
+from vmmoe_jax.kernels import KERNELS, Kernel
+from vmmoe_jax.kernels.experts import Sorting, grouped_matmul, tile_rows
+from vmmoe_jax.model.layers import attention
 
 PASSES = ("forward", "input gradient", "weight gradient")
 TOLERANCE = {"float32": 5e-3, "bfloat16": 2e-2}  # a GPU's float32 products keep ten bits
@@ -78,7 +78,8 @@ def race_matmuls(config: Config, routing: str, kernels: list[Kernel]) -> bool:
 def race_attention(config: Config) -> bool:
     rows, length, heads = config.train.rows, config.train.row_length, config.model.heads
     *inputs, d_out = normal(config, 4, rows, heads, length, config.model.width // heads)
-    mask = packed_causal_mask(jnp.asarray((np.random.default_rng(0).random((rows, length)) < 1 / 32).cumsum(1)))
+    window = (np.random.default_rng(0).random((rows, length)) < 1 / 32).cumsum(1)
+    mask = jnp.tril(window[:, :, None] == window[:, None])
 
     def library(implementation: str, *inputs: jax.Array) -> jax.Array:
         query, key, value = (array.swapaxes(1, 2) for array in inputs[:3])

@@ -17,7 +17,7 @@ from data_prep.prepare import prepare
 from data_prep.space import Space
 from data_prep.splits import Split
 from vmmoe_jax.config import load_config
-from vmmoe_jax.train.batches import Batches
+from vmmoe_jax.training.batches import Batches
 
 
 @dataclass
@@ -69,7 +69,7 @@ def measure(folder: Path) -> None:
     report("plan an epoch", start)
     for steps in ((0, 20), (20, 60)):  # the first also opens the shards
         start = time.perf_counter()
-        served = sum(int(batch.rows.real.sum()) for batch in batches.prefetched(*steps))
+        served = sum(int(batch.inputs.real.sum()) for batch in batches.prefetched(*steps))
         report(f"serve steps {steps} at {served / (time.perf_counter() - start):,.0f} concepts/s", start)
     print("index:", dataset.summary()["index"])
 

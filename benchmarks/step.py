@@ -12,13 +12,13 @@ import numpy as np
 
 from benchmarks.timing import peak_resident_bytes, race, show
 from vmmoe_jax.config import Config, load_config
-from vmmoe_jax.kernels.grouped_matmul import Kernel
-from vmmoe_jax.model.blueprint import Blueprint
-from vmmoe_jax.model.rows import Window, pack
-from vmmoe_jax.train.batches import Batch, Concepts, Targets
-from vmmoe_jax.train.flops import flops_per_concept, peak_flops
-from vmmoe_jax.train.mesh import place
-from vmmoe_jax.train.step import Trainer
+from vmmoe_jax.kernels import Kernel
+from vmmoe_jax.model.definition import NetworkDef
+from vmmoe_jax.model.inputs import Batch, Window, labelled, pack
+from vmmoe_jax.training.batches import batch_shapes
+from vmmoe_jax.training.hardware import peak_flops
+from vmmoe_jax.training.sharding import device_mesh, placement_on
+from vmmoe_jax.training.step import Task, next_concept_loss
 
 WIDTH = 768
 RANKING_HEADS = [f"model.{part}=true" for part in ("whiten", "copy_path", "rank_head")] + [
@@ -32,39 +32,41 @@ def random_batch(config: Config, seed: int) -> Batch:
     rows, length = config.train.rows, config.train.row_length
     vectors = np.random.default_rng(seed).standard_normal((rows * length + 1, WIDTH), np.float32).astype(np.float16)
     ids, negatives = np.arange(len(vectors), dtype=np.uint32), config.negatives
-    packed, cells = pack([[Window(row * length, length)] for row in range(rows)], vectors, ids * 0, length=length)
-    targets = Targets._make([vectors[cells + 1], ids[cells + 1], cells < 0, np.zeros(rows, np.int32)])
-    pools = Concepts._make([vectors[None, :negatives], ids[None, :negatives]])
-    return Batch._make([packed, targets, pools, np.uint32(0)])
+    inputs, index = pack([[Window(row * length, length)] for row in range(rows)], vectors, ids * 0, length=length)
+    labels = labelled(inputs, index, vectors, ids, np.zeros(len(ids), bool))
+    return Batch._make([*labels, np.zeros(rows, np.int32), vectors[None, :negatives], ids[None, :negatives]])
 
 
-def trainer_for(
-    config: Config, kernel: Kernel | None = None, *, vector_width: int = WIDTH, domains: int = 1
-) -> Trainer:
-    placement = place(config)
-    placement = dataclasses.replace(placement, kernel=kernel or placement.kernel)
-    return Trainer(config, Blueprint(config.model, vector_width=vector_width, domains=domains, placement=placement))
+def task_for(config: Config, kernel: Kernel | None = None, *, vector_width: int = WIDTH, domains: int = 1) -> Task:
+    mesh, sizes = device_mesh(config), {"vector_width": vector_width, "domains": domains}
+    placement = placement_on(mesh, jax.default_backend())
+    model_def = NetworkDef(config, **sizes, placement=dataclasses.replace(placement, kernel=kernel or placement.kernel))
+    return Task(config, model_def, next_concept_loss, batch_shapes(config, mesh, **sizes))
 
 
-def stepper(trainer: Trainer, batches: list[Batch]) -> Callable[[int], object]:
-    state, on_devices = trainer.start({}, 0, 0), [jax.device_put(batch, trainer.batch_sharding) for batch in batches]
+def on_devices(task: Task, batch: Batch) -> Batch:
+    return jax.device_put(batch, jax.tree.map(lambda like: like.sharding, task.batch_shapes))
+
+
+def stepper(task: Task, batches: list[Batch]) -> Callable[[int], object]:
+    state, placed = task.init({}, 0, 0), [on_devices(task, batch) for batch in batches]
 
     def step(number: int) -> None:
         nonlocal state
-        state, _ = jax.block_until_ready(trainer.step(state, on_devices[number]))
+        state, _ = jax.block_until_ready(task.train_step(state, placed[number], 0))
 
     return step
 
 
 def peer_examples(batches: list[Batch]) -> list[Any]:
-    return [(batch.rows.vectors, batch.targets.vectors, None) for batch in batches]
+    return [(batch.inputs.vectors, batch.targets, None) for batch in batches]
 
 
 def peak_memory(config: Config, setting: Any) -> float:
     """In bytes, over three steps of VMMoE or of the peer in a `setting`. For a process that has done nothing else."""
     batches = [random_batch(config, seed) for seed in range(3)]
     if setting is None:
-        race({"": stepper(trainer_for(config), batches)}, rounds=1)
+        race({"": stepper(task_for(config), batches)}, rounds=1)
         on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     else:
         from benchmarks import peer
@@ -83,6 +85,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--kernel", nargs="*", default=[], choices=get_args(Kernel), help="also time VMMoE on these")
     parser.add_argument("--heads", action="store_true", help="also time VMMoE with its copy path and rank head")
+    parser.add_argument("--scan", action="store_true", help="also time VMMoE with train.scan_layers=true")
     parser.add_argument("--compile", action="store_true", help="let the peer try torch.compile, which takes minutes")
     parser.add_argument("--memory", action="store_true", help="also measure each side's peak, in a process of its own")
     parser.add_argument("--no-peer", action="store_true", help="leave the memory to VMMoE's variants")
@@ -98,19 +101,20 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1) as process:
             print(f"peak memory, {name}: {process.apply(peak_memory, (config, setting)) / 1e9:.2f} GB")
 
-    trainer = trainer_for(config)
-    contenders = {"VMMoE": stepper(trainer, batches)} | {name: peer_stepper(best) for name, best in settings.items()}
-    contenders |= {f"VMMoE on {kernel}": stepper(trainer_for(config, kernel), batches) for kernel in args.kernel}
+    task = task_for(config)
+    contenders = {"VMMoE": stepper(task, batches)} | {name: peer_stepper(best) for name, best in settings.items()}
+    contenders |= {f"VMMoE on {kernel}": stepper(task_for(config, kernel), batches) for kernel in args.kernel}
+    if args.scan:
+        scanned = load_config(args.preset, [*args.overrides, "train.scan_layers=true"])
+        contenders["VMMoE, scanned"] = stepper(task_for(scanned), batches)
     if args.heads:
         whole = load_config(args.preset, [*args.overrides, *RANKING_HEADS])
-        contenders["VMMoE, rank head"] = stepper(
-            trainer_for(whole), [random_batch(whole, s) for s in range(len(batches))]
-        )
+        contenders["VMMoE, rank head"] = stepper(task_for(whole), [random_batch(whole, s) for s in range(len(batches))])
     seconds = race(contenders, rounds=args.rounds)
     concepts = config.train.rows * config.train.row_length
     show({name: concepts / taken for name, taken in seconds.items()})
     peak = peak_flops(config.train.precision)
-    achieved = concepts / seconds["VMMoE"] * flops_per_concept(trainer.blueprint)
+    achieved = concepts / seconds["VMMoE"] * task.model_def.flops_per_concept()
     print(f"MFU {achieved / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s")
 
 

@@ -7,6 +7,7 @@ train:
   rows: 256
   row_length: 256
   precision: bfloat16
+  scan_layers: true
   remat: true
   learning_rate: 3e-4
   dropout: 0

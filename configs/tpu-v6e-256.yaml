@@ -7,6 +7,7 @@ train:
   rows: 4096
   row_length: 256
   precision: bfloat16
+  scan_layers: true
   remat: true
   learning_rate: 2e-4
   dropout: 0

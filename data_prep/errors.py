@@ -1,13 +1,22 @@
-"""The one exception that means "the user can fix this"."""
+"""The exception that means "the user can fix this"."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class UserError(Exception):
     """Bad input or a missing prerequisite. The command line prints the message alone and exits with `status`."""
 
     status = 2
+
+
+class Incomplete(UserError):
+    """A late stage failed. `result` has the figures of the earlier ones, and the message as its `error`."""
+
+    def __init__(self, result: dict[str, Any]) -> None:
+        super().__init__(result["error"])
+        self.result = result
 
 
 @contextmanager

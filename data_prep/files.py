@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,16 @@ PARTIAL = ".partial"
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vmmoe")
+
+
+def local_path(given: str | os.PathLike[str]) -> Path:
+    """`gs://bucket/run` would become a local folder named `gs:`, which is lost with the machine."""
+    if not isinstance(given, str | os.PathLike):
+        raise UserError(f"a path is a string or a Path, not {given!r:.60}")
+    if re.match(r"[a-z][a-z0-9]+:/", str(path := Path(given))):
+        url = str(path).replace(":/", "://", 1)
+        raise UserError(f"{url} is not a path on this machine: mount the bucket, as the scripts in launch/ do")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -35,6 +46,11 @@ def write_record(path: Path, record: dict[str, Any], *, version: int) -> None:
 
 def read_record(path: Path, *, version: int, keys: tuple[str, ...] = ()) -> dict[str, Any]:
     """What `write_record` wrote, provided that this release knows its format and it has `keys`."""
+    return read_versioned(path, version=version, keys=keys)[0]
+
+
+def read_versioned(path: Path, *, version: int, keys: tuple[str, ...] = ()) -> tuple[dict[str, Any], int]:
+    """The same, and the format that it was stored in."""
     try:
         record = json.loads(path.read_bytes())
         stored = record.pop("format")
@@ -44,7 +60,7 @@ def read_record(path: Path, *, version: int, keys: tuple[str, ...] = ()) -> dict
         raise UserError(f"{path} is damaged, or was not written by VMMoE ({error})") from error
     if missing := [key for key in keys if key not in record]:
         raise UserError(f"{path} is damaged: it lacks {', '.join(missing)}")
-    return record
+    return record, stored
 
 
 def require_vacant(folder: Path, *, what: str) -> None:

@@ -4,6 +4,7 @@ from enum import IntEnum
 
 from data_prep.checksums import hash64
 from data_prep.document import Document
+from data_prep.errors import UserError
 
 HELD_OUT_SHARE = 0.1
 HELD_OUT_BYTES = 64 << 20  # of text in each held-out split: many times what evaluation reads
@@ -36,3 +37,9 @@ def split_of(document: Document, *, share: float, keyed_share: float) -> Split:
     position = hash64(key) / 2**64
     # The two grow from opposite ends, so no share ever turns a test document into a validation one.
     return Split.VALIDATION if position < share else Split.TEST if position >= 1 - share else Split.TRAIN
+
+
+def held_out_split(name: str) -> Split:
+    if str(name).lower() not in ("validation", "test"):
+        raise UserError(f"split is validation or test, not {name!r}")
+    return Split[name.upper()]

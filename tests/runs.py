@@ -5,9 +5,8 @@ import sys
 
 import jax
 
-from tests.networks import placement
-from vmmoe_jax.train.checkpoints import read_weights, saved_steps
-from vmmoe_jax.train.run import Run
+from vmmoe_jax.training.checkpoints import read_weights
+from vmmoe_jax.training.run import Run, saved_steps
 
 
 def train_on_one_device(data, out, *settings):
@@ -22,7 +21,7 @@ def contents(folder):
 
 def final_weights(folder):
     last = folder / "checkpoints" / str(saved_steps(folder / "checkpoints")[-1])
-    return jax.device_get(read_weights(last, Run.open(folder).trained().blueprint(placement())))
+    return jax.device_get(read_weights(last, Run.open(folder).model().model_def.shapes_on()))
 
 
 def results(folder):

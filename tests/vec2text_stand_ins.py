@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from sentence_transformers import SentenceTransformer
 
 from tests.stand_ins import t5_tokenizer
-from vmmoe_jax.bridge.networks import vec2text
+from vmmoe_jax.decoders.networks import vec2text
 
 EMBEDDERS = {"jxm": "gtr_base", "ielab": "gtr_base_st"}
 

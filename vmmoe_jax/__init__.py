@@ -1,20 +1,23 @@
-"""Mixture-of-experts models that predict the next concept."""
+"""Mixture-of-experts models that predict the next concept. JAX and PyTorch are imported on first use."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from data_prep.errors import UserError
+from vmmoe_jax.api import decode, evaluate, export, inspect, load, plan, prepare, preview, search, train, train_decoder
+from vmmoe_jax.registry import register
+from vmmoe_jax.settings import setting
 
-if TYPE_CHECKING:
-    from vmmoe_jax.infer.model import Model
-
-__all__ = ["load"]
-
-
-def load(path: str | Path, *, data: str | Path | None = None, encoder: str | Path | None = None) -> "Model":
-    """Opens a bundle, or a run at its best checkpoint.
-
-    `data` is a data set for the `nearest` decoder to draw on. `encoder` says where the model's encoder is, when it
-    is a folder that this machine has not used before.
-    """
-    from vmmoe_jax.infer.model import Model  # JAX is imported on first use, which keeps `vmmoe --help` quick
-
-    return Model.open(Path(path), data=data, encoder=encoder)
+__all__ = [
+    "UserError",
+    "decode",
+    "evaluate",
+    "export",
+    "inspect",
+    "load",
+    "plan",
+    "prepare",
+    "preview",
+    "register",
+    "search",
+    "setting",
+    "train",
+    "train_decoder",
+]

@@ -1,30 +1,35 @@
-"""A run's settings: frozen dataclasses, filled from a preset or YAML file and `key=value` overrides."""
+"""A run's settings: frozen dataclasses, filled from a preset or YAML file and `key=value` overrides.
+
+The keys of a head stand in its own file, as do those of a plug-in.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, is_dataclass, replace
 from importlib import resources
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, Self, get_type_hints
+from typing import Any, Literal, Self, TypeVar, get_type_hints
 
 from data_prep.errors import UserError
+from vmmoe_jax.registry import HEADS, LOSSES, MIXERS, OPTIMIZERS, ROUTERS
 from vmmoe_jax.settings import (
     Count,
     Natural,
+    Overrides,
     Positive,
     Rate,
     Share,
     Weight,
     checked_settings,
+    declared_keys,
     parse_overrides,
     parse_yaml,
 )
 
 Platform = Literal["cpu", "gpu", "tpu"]
 
-# What runs and bundles of format 1 are like, in the keys that they lack and whose defaults would change them.
-FORMAT_1 = {"model.reranker": False, "model.sample_head": False, "model.endings": False, "loss.clustering": 0.0}
+Settings = TypeVar("Settings")
 
 
 @dataclass(frozen=True)
@@ -36,20 +41,21 @@ class ModelConfig:
     top_k: Count = 2
     expert_width: Count = 256
     clusters: Count = 2
-    router: Literal["softmax", "xmoe"] = "softmax"
+    router: str = "softmax"
+    router_temperature: Positive = 0.3  # X-MoE's: fixed in the losses, and where that of the gates starts
     shared_expert: bool = False
-    mixers: tuple[Literal["attention", "mamba"], ...] = ("attention",)  # repeated over the layers
+    mixers: tuple[str, ...] = ("attention",)  # repeated over the layers
     state_width: Count = 32
     max_window: Count = 256
     positions: bool = True
     segments: bool = True
     whiten: bool = True
-    copy_path: bool = True
-    rank_head: bool = True
-    reranker: bool = True
-    sample_head: bool = True
-    sample_width: Count = 384
+    whitening_shrinkage: Share = 0.3  # keeps whitening from inflating the directions that hold only noise
     endings: bool = True
+    mean_head: str = "mean"
+    rank_head: bool | str = True  # or the name of a registered head to take its place
+    sample_head: bool | str = True
+    extra_heads: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -58,6 +64,8 @@ class ModelConfig:
             raise UserError(f"model.top_k={self.top_k} is more than model.experts={self.experts}")
         if not self.mixers:
             raise UserError("model.mixers needs at least one of attention and mamba, such as [mamba,attention]")
+        if taken := set(self.extra_heads) & set(HEADS.built_in):
+            raise UserError(f"model.extra_heads is for plug-ins: choose '{min(taken)}' with model.{min(taken)}_head")
 
     @property
     def active_experts(self) -> int:
@@ -73,23 +81,22 @@ class ModelConfig:
         return [expert * self.cluster_count // self.experts for expert in range(self.experts)]
 
     @property
-    def reranks(self) -> bool:
-        return self.rank_head and self.reranker
+    def output_heads(self) -> dict[str, str]:
+        """In the order in which they run: the name that each goes by in the model, and in the registry."""
+        chosen = {"mean": self.mean_head, "rank": self.rank_head, "sample": self.sample_head}
+        heads = {role: name if isinstance(name, str) else role for role, name in chosen.items() if name is not False}
+        return heads | {name: name for name in self.extra_heads}
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    squared: Weight = 10.0
-    cosine: Weight = 0.0
-    rank: Weight = 3.0
-    rerank: Weight = 1.0
-    sample: Weight = 1.0
-    end: Weight = 1.0
     balance: Weight = 0.01
     diversity: Weight = 0.01
     clustering: Weight = 0.01
     cluster_gap: Weight = 0.0
     negatives: Count = 1024
+    other_domains: Positive = 0.1  # negatives from any domain, for each one from the row's own
+    extra: dict[str, Weight] = field(default_factory=dict, hash=False)  # registered losses, and their weights
 
 
 @dataclass(frozen=True)
@@ -114,8 +121,12 @@ class TrainConfig:
     rows: Count = 8
     row_length: Count = 256
     precision: Literal["float32", "bfloat16"] = "float32"
+    optimizer: str = "adamw"
     learning_rate: Positive = 1e-3
     warmup: Share = 0.05
+    final_rate: Share = 0.05  # as a share of the peak
+    beta1: Rate = 0.9
+    beta2: Rate = 0.95
     weight_decay: Weight = 0.1
     clip: Positive = 1.0
     dropout: Rate = 0.1
@@ -134,6 +145,7 @@ class TrainConfig:
     checkpoint_minutes: Positive = 15.0
     accumulate: Count = 1
     remat: bool = False
+    scan_layers: bool = False
 
 
 @dataclass(frozen=True)
@@ -149,10 +161,14 @@ class Sections:
     """Settings in sections, each a dataclass of its own."""
 
     @classmethod
+    def sections(cls) -> dict[str, Any]:
+        return {name: kind for name, kind in get_type_hints(cls).items() if is_dataclass(kind)}
+
+    @classmethod
     def kinds(cls) -> dict[str, Any]:
         return {
             f"{section}.{name}": kind
-            for section, settings_class in get_type_hints(cls).items()
+            for section, settings_class in cls.sections().items()
             for name, kind in get_type_hints(settings_class, include_extras=True).items()
         }
 
@@ -162,7 +178,7 @@ class Sections:
 
     @classmethod
     def from_flat(cls, settings: Mapping[str, Any]) -> Self:
-        sections = get_type_hints(cls)
+        sections = cls.sections()
         values: dict[str, dict[str, Any]] = {section: {} for section in sections}
         for key, value in checked_settings(settings, cls.kinds()).items():
             section, name = key.split(".")
@@ -177,6 +193,7 @@ class Config(Sections):
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+    parts: dict[str, Any] = field(default_factory=dict, hash=False)  # the keys that registered parts declare
 
     def __post_init__(self) -> None:
         if (longest := self.longest_window) > self.model.max_window:
@@ -184,6 +201,58 @@ class Config(Sections):
         sizes = Counter(self.model.cluster_of_expert).values()
         if sum(size - int(self.train.expert_dropout * size) for size in sizes) < self.model.active_experts:
             raise UserError(f"train.expert_dropout leaves fewer experts than model.top_k={self.model.top_k}")
+        if self.train.scan_layers and self.model.layers % len(self.model.mixers):
+            raise UserError(
+                f"train.scan_layers needs whole repeats of model.mixers in model.layers={self.model.layers}"
+            )
+
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any]) -> Self:
+        """Leaves the parts' keys unchecked, so that a run can be described without its plug-ins."""
+        own = cls.kinds()
+        config = super().from_flat({key: value for key, value in settings.items() if key in own})
+        return replace(config, parts={key: value for key, value in settings.items() if key not in own})
+
+    @classmethod
+    def from_flat(cls, settings: Mapping[str, Any]) -> Self:
+        """Checks every key, and fills in the defaults of the parts that the settings name."""
+        config, own = cls.stored(settings), cls.kinds()
+        parts = [*map(HEADS.__getitem__, HEADS.built_in), *config._model_parts(), OPTIMIZERS[config.train.optimizer]]
+        declared = _keys_of([*parts, *map(LOSSES.__getitem__, config.loss.extra)])
+        if taken := declared.keys() & own.keys():
+            raise UserError(f"a plug-in declares {min(taken)}, which is already a key: choose another")
+        defaults = {key: field.default for key, (field, _) in declared.items()}
+        kinds = own | {key: kind for key, (_, kind) in declared.items()}
+        return replace(config, parts=checked_settings(defaults | config.parts, kinds))
+
+    @classmethod
+    def of_model(cls, settings: Mapping[str, Any]) -> Self:
+        """With the `model.*` keys alone, which are all that inference needs."""
+        model = {key: value for key, value in settings.items() if key.startswith("model.")}
+        return cls.stored(model | {"train.row_length": 1})  # rows that fit any model's window
+
+    def flat(self) -> dict[str, Any]:
+        order = {section: place for place, section in enumerate(self.sections())}
+        settings = super().flat() | self.parts
+        return {
+            key: settings[key] for key in sorted(settings, key=lambda k: order.get(k.partition(".")[0], len(order)))
+        }
+
+    def read(self, settings_class: type[Settings]) -> Settings:
+        """A part's `Settings`, filled from its keys."""
+        declared = declared_keys(settings_class)
+        given = {key: value for key, value in self.parts.items() if key in declared}
+        values = checked_settings(given, {key: kind for key, (_, kind) in declared.items()})
+        return settings_class(**{declared[key][0].name: value for key, value in values.items()})
+
+    def model_keys(self) -> dict[str, Any]:
+        """The `model.*` settings that take effect: not those of a head that is turned off."""
+        used = self.kinds().keys() | _keys_of(self._model_parts()).keys()
+        return {key: value for key, value in self.flat().items() if key.startswith("model.") and key in used}
+
+    def _model_parts(self) -> list[Any]:
+        heads, mixers = self.model.output_heads.values(), self.model.mixers
+        return [*map(HEADS.__getitem__, heads), *map(MIXERS.__getitem__, mixers), ROUTERS[self.model.router]]
 
     @property
     def longest_window(self) -> int:
@@ -191,14 +260,12 @@ class Config(Sections):
 
     @property
     def negatives(self) -> int:
-        """In a batch. Without a rank head none is used, and one keeps the arrays from being empty."""
-        return self.loss.negatives if self.model.rank_head else 1
+        """In each of a batch's pools. Where nothing could use any, one keeps the arrays from being empty."""
+        return self.loss.negatives if self.model.rank_head or self.model.extra_heads or self.loss.extra else 1
 
 
-def stored_model_config(settings: Mapping[str, Any]) -> ModelConfig:
-    """From a bundle's record, of any format."""
-    given = FORMAT_1 | {f"model.{name}": value for name, value in settings.items()}
-    return Config.from_flat(given | {"train.row_length": 1}).model  # rows that fit any model's window
+def _keys_of(parts: Iterable[Any]) -> dict[str, Any]:
+    return {k: v for part in parts if hasattr(part, "Settings") for k, v in declared_keys(part.Settings).items()}
 
 
 def presets() -> list[str]:
@@ -206,24 +273,31 @@ def presets() -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
-def load_config(preset_or_file: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(given: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Config:
+    """From a preset, a YAML file or a dictionary."""
+    document = given if isinstance(given, Mapping) else _read_yaml(given)
+    return Config.from_flat(_flatten(document) | _flatten(parse_overrides(overrides, example="train.steps=100")))
+
+
+def _read_yaml(preset_or_file: str | Path) -> dict[Any, Any]:
     if preset_or_file in presets():
         content = resources.files("configs").joinpath(f"{preset_or_file}.yaml").read_bytes()
     elif Path(preset_or_file).is_file():
         content = Path(preset_or_file).read_bytes()
     else:
         raise UserError(f"'{preset_or_file}' is neither a YAML file nor a preset ({', '.join(presets())})")
-    document = parse_yaml(content, preset_or_file)
+    document = parse_yaml(content, str(preset_or_file))
     if not isinstance(document, dict):
         raise UserError(f"{preset_or_file} holds no settings: it needs sections such as 'model:' and 'train:'")
-    return Config.from_flat(_flatten(document) | parse_overrides(overrides, example="train.steps=100"))
+    return document
 
 
 def _flatten(document: Mapping[Any, Any]) -> dict[str, Any]:
+    """Takes both `{"train": {"steps": 5}}` and `{"train.steps": 5}`. A section may be empty."""
     settings: dict[str, Any] = {}
-    for section, content in document.items():
-        if isinstance(content, dict):
-            settings |= {f"{section}.{name}": value for name, value in content.items()}
-        elif content is not None:
-            settings[str(section)] = content
+    for key, content in document.items():
+        if "." not in str(key) and isinstance(content, dict | None):
+            settings |= {f"{key}.{name}": value for name, value in (content or {}).items()}
+        else:
+            settings[str(key)] = content
     return settings

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from data_prep.checksums import digest
 from data_prep.document import Document, LeftOut
 from data_prep.errors import UserError
+from data_prep.registry import Registry
 from data_prep.sources.divide import divide_if_long
 from data_prep.sources.formats import BY_SUFFIX, FORMATS
 from data_prep.sources.huggingface import HuggingFace
@@ -34,14 +35,21 @@ class Corpus(Protocol):
     def documents(self) -> Iterator[Document | LeftOut]: ...
 
 
-# Kinds that give the location a meaning of their own.
-CORPORA: dict[str, Callable[[str, Options], Corpus]] = {
-    "hf": HuggingFace,
-    "tfds": Tfds,
-    "stdlib": StandardLibrary,
-}
-GRAPHS = ("conceptnet", "atomic", "triples")  # one reader, which tells the layouts apart file by file
-KINDS = (*FORMATS, *SCHEMAS, *GRAPHS, *CORPORA)
+def _files(reader: Callable[[str, str, Options], Corpus], *kinds: str) -> dict[str, Callable[[str, Options], Corpus]]:
+    def of_kind(kind: str) -> Callable[[str, Options], Corpus]:
+        return lambda location, options: reader(location, kind, options)
+
+    return {kind: of_kind(kind) for kind in kinds}
+
+
+# Each kind is a function from a location and its options to a `Corpus`.
+SOURCES = Registry(
+    "source",
+    _files(LocalFiles, *FORMATS, *SCHEMAS)
+    | _files(GraphFiles, "conceptnet", "atomic", "triples")  # one reader, which tells the layouts apart file by file
+    | {PARALLEL: open_parallel, "hf": HuggingFace, "tfds": Tfds, "stdlib": StandardLibrary},
+    reserved=(BY_SUFFIX, "tsv", "vectors", "texts"),
+)
 
 SPEC = re.compile(r"(?:(?P<domain>[^=:/\\]+)=)?(?:(?P<kind>[A-Za-z][\w-]+):)?(?P<location>.*)", re.DOTALL)
 
@@ -62,8 +70,8 @@ class Source:
             options = Options.parse(spec[found:])
         kind = (kind or default_kind).lower()
         kind = "csv" if kind == "tsv" else kind
-        if kind not in (BY_SUFFIX, *KINDS):
-            raise UserError(f"{spec}: '{kind}' is not a kind of source; the kinds are {', '.join(KINDS)}")
+        if kind != BY_SUFFIX and kind not in SOURCES:
+            raise UserError(f"{spec}: '{kind}' is not a kind of source; the kinds are {', '.join(SOURCES.names())}")
         if options.schema not in (None, *SCHEMAS):
             raise UserError(f"schema={options.schema} should be one of {', '.join(SCHEMAS)}")
         if (options.schema or kind in SCHEMAS) and (options.column or options.rows or options.group):
@@ -85,14 +93,24 @@ class Source:
     def documents(self) -> Iterator[Document | LeftOut]:
         """Streams the documents, always in the same order."""
         corpus = _corpus(self.kind, self.location, self.options)
-        size = corpus.size()
-        for item in corpus.documents():
-            if isinstance(item, LeftOut):
-                yield item
-            elif any(passage.text.strip() for passage in item.passages):
-                yield from divide_if_long(item, source_size=size)
-            else:
-                yield LeftOut("no text", item.origin)
+        yield from usable_documents(corpus.documents(), size=corpus.size())
+
+
+def usable_documents(items: Iterable[Document | LeftOut], *, size: int) -> Iterator[Document | LeftOut]:
+    for item in items:
+        if isinstance(item, LeftOut):
+            yield item
+        elif any(passage.text.strip() for passage in item.passages):
+            yield from divide_if_long(item, source_size=size)
+        else:
+            yield LeftOut("no text", item.origin)
+
+
+def names_a_path(spec: str) -> bool:
+    """Whether the spec's location exists, or is a pattern in a folder that does."""
+    location = os.path.expanduser(_parts(spec[: _first_option(spec)])[2])  # noqa: PTH111 (Path's may raise)
+    folder = os.path.dirname(location.partition("*")[0]) if "*" in location else ""  # noqa: PTH120
+    return os.path.lexists(spec) or os.path.lexists(location) or os.path.lexists(folder)
 
 
 def _parts(spec: str) -> tuple[str | None, str | None, str]:
@@ -112,8 +130,4 @@ def _first_option(spec: str) -> int | None:
 
 
 def _corpus(kind: str, location: str, options: Options) -> Corpus:
-    if kind in CORPORA:
-        return CORPORA[kind](location, options)
-    if kind == PARALLEL:
-        return open_parallel(location, options)
-    return (GraphFiles if kind in GRAPHS else LocalFiles)(location, kind, options)
+    return LocalFiles(location, kind, options) if kind == BY_SUFFIX else SOURCES[kind](location, options)

@@ -1,8 +1,10 @@
-"""What release 0.1.0 stored still opens. The archive holds its data set, run and bundle, and what it computed.
+"""What earlier releases stored still opens. Each archive holds a data set, a run and a bundle, and what they computed.
 
-The run is `vmmoe train tiny` with `SETTINGS`, on seeded random walks.
+The runs are `vmmoe train tiny` with `SETTINGS` or `SETTINGS_2`, on seeded random walks. The second archive also has
+the log line that its release wrote on resuming to step 44, and thought slots with their stand-in encoder.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -11,8 +13,12 @@ import pytest
 
 import vmmoe_jax
 from data_prep.errors import UserError
+from vmmoe_jax.inference.encoders import load_encoder
 
 SETTINGS = "model.width=8", "model.expert_width=4", "model.max_window=32"
+SETTINGS_2 = """model.sample_width=8 model.layers=2 model.mixers=[mamba,attention] model.state_width=4 model.router=xmoe
+model.shared_expert=true train.dropout=0 train.clip=1e9 train.learning_rate=0.02"""
+SLOTS = "model.slots=2 model.slot_width=4 model.width=8 model.max_tokens=6 train.rows=8 train.validation_batches=1"
 
 
 @pytest.fixture
@@ -49,3 +55,45 @@ def test_a_run_of_format_1_resumes_under_its_own_command_and_can_gain_the_new_he
     grown, then = vmmoe_jax.load(stored / "grown"), np.load(stored / "computed.npz")
     assert grown.config.sample_head
     np.testing.assert_allclose(grown.predict(then["x"], domain="a"), then["predict"], atol=1e-3)
+
+
+@pytest.fixture
+def second(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("format-2.zip"), tmp_path)
+    return tmp_path
+
+
+def test_a_model_of_format_2_computes_what_it_did_seeded_samples_included(second):
+    model, then = vmmoe_jax.load(second / "bundle"), np.load(second / "computed.npz")
+    x = then["x"]
+    now = {
+        "predict": model.predict(x, domain="a"),
+        "score": model.score(x, then["bank"]),
+        "sample": model.sample(x[:5], 3, seed=7),
+        "generate": model.generate(x[:30], 6, raw=True, seed=3, may_stop=False),
+        "to_ending": model.generate(x[:3], 4, raw=True, ending=x[7]),
+        "snapped": model.generate(x[:3], 6, may_stop=False),
+    }
+    for name, values in now.items():
+        np.testing.assert_allclose(values, then[name], atol=1e-3, err_msg=name)
+    vmmoe_jax.export(second / "run", second / "again")
+    np.testing.assert_array_equal(vmmoe_jax.load(second / "again").score(x, then["bank"]), now["score"])
+
+
+def test_a_run_of_format_2_takes_the_steps_that_its_release_took_and_keeps_one_best(second):
+    settings, log = [*SETTINGS, *SETTINGS_2.split(), "train.steps=44", "train.scan_layers=true"], []
+    vmmoe_jax.train("tiny", second / "data", second / "run", overrides=settings, callbacks=[log.append])
+    then = json.loads((second / "step-44.json").read_text())
+    for name in ("learning_rate", "squared_loss", "rank_loss", "rerank_loss", "end_loss", "validation/cross_entropy"):
+        assert log[-1][name] == pytest.approx(then[name], rel=1e-4), name
+    assert len(list((second / "run/best").iterdir())) == 1
+
+
+def test_stored_slots_encode_and_decode_as_they_did_and_their_run_goes_on(vmmoe, second):
+    load_encoder(str(second / "encoder"), max_tokens=6)  # so that this machine knows where it is
+    slots, then = load_encoder(str(second / "slots")), np.load(second / "slots.npz")
+    np.testing.assert_allclose(slots.encode(["the a of", "and to in is"]), then["encode"], atol=0.03)  # bf16 or not
+    assert slots.decode(then["encode"]) == then["decode"].tolist()
+    (second / "slots/slots.json").unlink()
+    places = "--data", second / "texts", "--encoder", second / "encoder", "--out", second / "slots"
+    assert vmmoe("train-slots", *places, *SLOTS.split(), "train.steps=21")["step"] == 21

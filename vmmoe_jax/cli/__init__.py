@@ -1,7 +1,7 @@
 """The `vmmoe` command: argument parsing and printing.
 
-Each command is a module with `add_arguments(parser)`, `run(args)`, which returns what `--json` prints, and
-`render(result)`, which gives the same as text. Its docstring is its help. Heavy imports stay inside `run`.
+Each command is a module with `add_arguments(parser)`, `run(**arguments)`, which is a function of the Python API and
+returns what `--json` prints, and `render(result)`, which gives the same as text. Its docstring is its help.
 """
 
 import argparse
@@ -9,14 +9,14 @@ import importlib
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from pathlib import Path
+from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.errors import Incomplete, UserError
 from data_prep.files import user_cache
+from vmmoe_jax.registry import import_plugin
 
 COMMANDS = (
     "demo",
@@ -42,6 +42,8 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"vmmoe {name}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+    meaning = "import a module or a .py file that registers parts; may repeat"
+    parser.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=meaning)
     parser.set_defaults(command=command)
     return parser
 
@@ -79,12 +81,10 @@ def set_up_process(command: str) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def refuse_urls(args: argparse.Namespace) -> None:
-    """`gs://bucket/run` would become a local folder named `gs:`, which is lost with the machine."""
-    for value in vars(args).values():
-        if isinstance(value, Path) and re.match(r"[a-z][a-z0-9]+:/", str(value)):
-            url = str(value).replace(":/", "://", 1)
-            raise UserError(f"{url} is not a path on this machine: mount the bucket, as the scripts in launch/ do")
+def call(args: argparse.Namespace) -> dict[str, Any]:
+    for plugin in args.plugin:
+        import_plugin(plugin)
+    return args.command.run(**{k: v for k, v in vars(args).items() if k not in ("command", "json", "plugin")})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,9 +94,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = command_parser(name).parse_intermixed_args(words[1:])
     set_up_process(name)
     try:
-        refuse_urls(args)
         with redirect_stdout(sys.stderr):  # stdout is for the result, whatever a library prints
-            result = args.command.run(args)
+            result = call(args)
+    except Incomplete as error:  # the stages before the failure are still worth printing
+        result = error.result
     except (UserError, OSError) as error:
         print(f"vmmoe {name}: {error}", file=sys.stderr)
         return getattr(error, "status", 2)
@@ -104,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"vmmoe {name}: interrupted", file=sys.stderr)
         return 130
     print(json.dumps(result, allow_nan=False) if args.json else args.command.render(result), flush=True)
-    if "error" in result:  # a late stage failed, and the earlier ones were still worth printing
+    if "error" in result:
         print(f"vmmoe {name}: {result['error']}", file=sys.stderr)
         return 2
     return 0

@@ -2,14 +2,13 @@
 
 import argparse
 import textwrap
-from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax.cli.options import add_decoder_arguments, decode_options, positive
+from vmmoe_jax import studies
+from vmmoe_jax.cli.options import add_decoder_arguments, positive
 from vmmoe_jax.cli.text import table
-from vmmoe_jax.evaluate.wording import difference
+from vmmoe_jax.evaluation.report.tables import difference
 
 FORMS = ("words", "sentences")
 MATCHING = {"top_5": "top-5 match rate", "analogy": "analogy accuracy"}
@@ -38,19 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_decoder_arguments(parser, default="nearest")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from data_prep.tasks.bats import read_bats
-
-    bats, options = read_bats(args.bats), decode_options(args)
-
-    from vmmoe_jax.infer.decoding import NEAREST
-    from vmmoe_jax.infer.model import Model
-    from vmmoe_jax.studies.analogies import study_analogies
-
-    model = Model.open(args.model, data=args.data, encoder=args.encoder)
-    decode = partial(model.decode, decoder=args.decoder, **asdict(options))
-    result = study_analogies(model, bats, decode, questions=args.questions, samples=args.samples)
-    return result | {"retrieved": args.decoder == NEAREST}
+run = studies.run_analogies
 
 
 def render(result: dict[str, Any]) -> str:

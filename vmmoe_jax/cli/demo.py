@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError
-from vmmoe_jax.cli import command_parser, evaluate, generate
+from data_prep.files import local_path
+from vmmoe_jax import api
+from vmmoe_jax.cli import call, command_parser, evaluate, generate
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +37,18 @@ def _vmmoe(*words: object) -> dict[str, Any]:
     """Runs a command as a user would type it, and shows it."""
     name, *arguments = map(str, words)
     log.info("\n$ %s", shlex.join(["vmmoe", name, *arguments]))
-    args = command_parser(name).parse_intermixed_args(arguments)
-    result = args.command.run(args)
-    if "error" in result:
-        raise UserError(result["error"])
-    return result
+    return call(command_parser(name).parse_intermixed_args(arguments))
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from vmmoe_jax import load
-    from vmmoe_jax.infer.prose import continue_text
-
-    data, run, bundle = (args.folder.absolute() / name for name in ("data", "run", "bundle"))
-    result: dict[str, Any] = {"folder": str(args.folder)}
+def run(folder: Path) -> dict[str, Any]:
+    data, run, bundle = (local_path(folder).absolute() / name for name in ("data", "run", "bundle"))
+    result: dict[str, Any] = {"folder": str(folder)}
     result["data"] = _vmmoe("prepare", *SOURCES, "--out", data, "--encoder", ENCODER, "--max-concepts", CONCEPTS)
     result["train"] = _vmmoe("train", PRESET, "--data", data, "--out", run)
-    result["evaluation"] = _vmmoe("evaluate", run, "--data", data, "--rollouts", 0, "--report", args.folder / REPORT)
+    result["evaluation"] = _vmmoe("evaluate", run, "--data", data, "--rollouts", 0, "--report", folder / REPORT)
     result["bundle"] = _vmmoe("inspect", bundle) if bundle.exists() else _vmmoe("export", run, "--out", bundle)
-    model = load(bundle, data=data)
-    result["continuations"] = [continue_text(model, text, steps=4, domain=tag) for tag, text in OPENINGS]
+    model = api.load(bundle, data=data)
+    result["continuations"] = [model.continue_text(text, steps=4, domain=tag) for tag, text in OPENINGS]
     return result
 
 

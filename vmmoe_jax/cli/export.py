@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError
+from vmmoe_jax import api
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,19 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, help="where the run's data set is now, if --bank needs it and it moved")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from vmmoe_jax.infer.bank import SampledBank
-    from vmmoe_jax.infer.bundle import export
-    from vmmoe_jax.infer.stored import stored_model
-    from vmmoe_jax.train.run import Run
-
-    if args.bank < 0:
-        raise UserError(f"--bank cannot be negative, and is {args.bank}")
-    stored = stored_model(args.run)
-    if not isinstance(stored, Run):
-        raise UserError(f"{args.run} is a bundle already")
-    bank = SampledBank.of(stored.dataset(args.data), args.bank) if args.bank else None
-    return export(stored.trained(), args.out, bank=bank).summary()
+run = api.export
 
 
 def render(result: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax.cli.evaluate import named
+from vmmoe_jax import studies
 from vmmoe_jax.cli.options import positive
 from vmmoe_jax.cli.text import printable, table
 
@@ -20,16 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoder", metavar="FOLDER", help="where the models' encoder is, if it is a local one")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from data_prep.tasks.glue import read_tasks
-
-    data, absent = read_tasks(args.glue, args.tasks and args.tasks.split(","))
-
-    from vmmoe_jax.infer.model import Model
-    from vmmoe_jax.studies.glue import study_glue
-
-    models = {name: Model.open(path, encoder=args.encoder) for name, path in named(args.models).items()}
-    return study_glue(models, data, max_train=args.max_train) | {"absent": absent}
+run = studies.run_glue
 
 
 def render(result: dict[str, Any]) -> str:

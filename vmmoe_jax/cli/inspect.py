@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from vmmoe_jax import api
 from vmmoe_jax.cli import export, prepare, train
 
 
@@ -11,16 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="DATA_OR_RUN_OR_BUNDLE", type=Path)
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from data_prep.dataset import Dataset
-    from vmmoe_jax.infer.stored import holds_model, stored_model
-
-    if holds_model(args.path):
-        summary = stored_model(args.path).summary()
-        return {"kind": "run" if "run" in summary else "bundle"} | summary
-    dataset = Dataset(args.path)
-    dataset.verify()
-    return {"kind": "data"} | dataset.summary()
+run = api.inspect
 
 
 def render(result: dict[str, Any]) -> str:

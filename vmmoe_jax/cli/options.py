@@ -1,9 +1,10 @@
 """Options that several commands share."""
 
 import argparse
+from pathlib import Path
 
-from vmmoe_jax.bridge.options import DecodeOptions
-from vmmoe_jax.infer.options import Sampling
+from vmmoe_jax.decoders.options import DecodeOptions
+from vmmoe_jax.inference.options import Sampling
 
 
 def positive(text: str) -> int:
@@ -19,7 +20,7 @@ def add_split_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_decoder_arguments(parser: argparse.ArgumentParser, *, default: str | None) -> None:
     group = parser.add_argument_group("decoding")
-    choices = "nearest, jxm, ielab or a folder" + (f" (default: {default})" if default else "")
+    choices = "nearest, jxm, ielab, a plug-in or a folder" + (f" (default: {default})" if default else "")
     group.add_argument("--decoder", metavar="D", default=default, help=f"how vectors become text: {choices}")
     for flag, value, meaning in (
         ("--rounds", DecodeOptions.rounds, "rounds of vec2text's correction, or 0 for none"),
@@ -30,8 +31,13 @@ def add_decoder_arguments(parser: argparse.ArgumentParser, *, default: str | Non
     group.add_argument("--encoder", metavar="FOLDER", help="where the vectors' encoder is, if it is a local one")
 
 
-def decode_options(args: argparse.Namespace) -> DecodeOptions:
-    return DecodeOptions(rounds=args.rounds, beam=args.beam, batch_size=args.batch_size)
+def add_text_arguments(parser: argparse.ArgumentParser, *, decoder: str | None) -> None:
+    parser.add_argument("--report", metavar="FILE.html", type=Path, help="write a page, which quotes the corpus")
+    add_decoder_arguments(parser, default=decoder)
+    group = parser.add_argument_group("judging")
+    group.add_argument("--judge", metavar="MODEL", help="a transformers model or folder, or a model at --judge-url")
+    group.add_argument("--judge-url", metavar="URL", help="an OpenAI-compatible server, which is sent corpus text")
+    group.add_argument("--judge-samples", metavar="N", type=positive, default=50, help="positions (default: 50)")
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +52,3 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             f"--{name}", metavar=name[0].upper(), type=kind, default=getattr(Sampling, name), help=described
         )
-
-
-def sampling_options(args: argparse.Namespace) -> Sampling:
-    return Sampling(args.temperature, args.guidance, args.drafts, args.seed)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from data_prep.errors import UserError
+from vmmoe_jax import api
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.cli.train import add_config_arguments
 
@@ -14,13 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--width", metavar="N", type=int, default=768, help="the vectors' width (default: 768)")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from vmmoe_jax.config import load_config
-    from vmmoe_jax.train.plan import plan
-
-    if args.width < 1:
-        raise UserError(f"--width must be 1 or more, not {args.width}")
-    return plan(load_config(args.config, args.overrides), args.target, vector_width=args.width)
+run = api.plan
 
 
 def render(result: dict[str, Any]) -> str:

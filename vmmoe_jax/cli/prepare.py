@@ -5,14 +5,11 @@ The same command again resumes, repairs or updates the data set. Naming a new so
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from data_prep.errors import UserError, needs_extra
-from data_prep.parts import Part
+from vmmoe_jax import api
 from vmmoe_jax.cli.text import printable, table
-
-if TYPE_CHECKING:
-    from data_prep.space import Space
 
 PREVIEW_CONCEPTS = 20  # of each document; --json has them all
 
@@ -34,50 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--part", metavar="I/N", help="do share I of N, counted from 0; afterwards run once without --part")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    if args.out is None and not args.preview:
-        raise UserError("name the data set's folder with --out, or look at the concepts first with --preview")
-    from data_prep.prepare import check_request, prepare
-    from data_prep.preview import preview
-
-    part = None if args.part is None else Part.parse(args.part)
+def run(sources: list[str], preview: bool, out: Path | None, part: str | None, **options: Any) -> dict[str, Any]:
     with needs_extra("prep"):
-        from data_prep.sources import Source
-        from data_prep.sources.vectors import VectorSource
-
-        sources = [VectorSource.parse(spec) or Source.parse(spec) for spec in args.sources]
-        check_request(sources, args.out, args.min_concepts, args.max_concepts)  # before the slow import and download
-        space = _recorded_space(args)
-        if not (space or args.encoder) and any(isinstance(source, VectorSource) for source in sources):
-            raise UserError("name the encoder that made the vectors, with --encoder or --like")
-        from data_prep.encoder import DEFAULT_ENCODER, locate
-        from vmmoe_jax.infer.encoding import encoder_for, load_encoder, load_tokenizer
-
-        name, budget = args.encoder or DEFAULT_ENCODER, args.max_tokens
-        if args.preview:
-            if space:
-                name, budget = args.encoder or locate(space), space.max_tokens
-            return preview(sources, load_tokenizer(name, max_tokens=budget), min_concepts=args.min_concepts)
-        encoder = encoder_for(space, args.encoder) if space else load_encoder(name, max_tokens=budget)
-        return prepare(
-            sources, args.out, encoder, min_concepts=args.min_concepts, max_concepts=args.max_concepts, part=part
-        )
-
-
-def _recorded_space(args: argparse.Namespace) -> "Space | None":
-    """That of --like, or else of the data set, unless the options describe one."""
-    from data_prep.manifest import MANIFEST, Manifest
-
-    if args.like:
-        from vmmoe_jax.infer.stored import stored_space
-
-        space = stored_space(args.like)
-        if args.max_tokens not in (None, space.max_tokens):
-            raise UserError(f"{args.like} has a budget of {space.max_tokens} tokens: leave out --max-tokens")
-        return space
-    if args.out and (args.out / MANIFEST).is_file() and args.encoder is None and args.max_tokens is None:
-        return Manifest.read(args.out).space
-    return None
+        from data_prep.sources import sources_of
+    specs = [source for spec in sources for source in sources_of(spec)]  # one by one, so that none is taken for a text
+    if preview:
+        return api.preview(specs, out, **options)
+    if out is None:
+        raise UserError("name the data set's folder with --out, or look at the concepts first with --preview")
+    return api.prepare_part(specs, out, part=part, **options)
 
 
 def render(summary: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from vmmoe_jax import api
 from vmmoe_jax.cli.text import printable, table
 
 
@@ -15,15 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoder", metavar="NAME_OR_FOLDER", help="where the data set's encoder is, if it has moved")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from data_prep.dataset import Dataset
-    from data_prep.search import check_query, nearest_concepts
-    from vmmoe_jax.infer.encoding import encoder_for
-
-    check_query(args.query, args.k)
-    dataset = Dataset(args.data)
-    encoder = encoder_for(dataset.space, args.encoder)
-    return {"query": args.query, "concepts": nearest_concepts(dataset, encoder, args.query, args.k)}
+run = api.search
 
 
 def render(result: dict[str, Any]) -> str:

@@ -1,11 +1,10 @@
 """Train a model on a data set. The same command again resumes."""
 
 import argparse
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError
+from vmmoe_jax import api
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,21 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from vmmoe_jax.config import load_config
-
-    config = load_config(args.config, args.overrides)  # before the slow imports, so that a typo costs no wait
-    by_hand = args.coordinator, args.processes, args.process_id
-    if by_hand != (None,) * 3 and (None in by_hand or ":" not in by_hand[0] or not 0 <= by_hand[2] < by_hand[1]):
-        raise UserError("--coordinator HOST:PORT, --processes N and --process-id I (0 to N-1) go together")
-
-    from vmmoe_jax.infer.stored import stored_model
-    from vmmoe_jax.train.cluster import joined
-    from vmmoe_jax.train.loop import train
-
-    with joined(*by_hand, timeout=args.peer_timeout) if args.distributed or args.coordinator else nullcontext():
-        init = args.init and stored_model(args.init).trained()
-        return train(config, args.data, args.out, init=init, profile=args.profile)
+run = api.fit
 
 
 def render(result: dict[str, Any]) -> str:

@@ -5,10 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import needs_extra
-from vmmoe_jax.bridge.options import DecoderConfig
+from vmmoe_jax import api
 from vmmoe_jax.cli.text import table
-from vmmoe_jax.settings import parse_overrides
+from vmmoe_jax.decoders.options import DecoderConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FOLDER", type=Path, required=True, help="the folder to give to --decoder")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    config = DecoderConfig.from_flat(parse_overrides(args.overrides, example="steps=500"))
-    with needs_extra("decode"):
-        from vmmoe_jax.bridge.training import train_decoder
-    return train_decoder(config, args.data, args.out)
+run = api.train_decoder
 
 
 def render(result: dict[str, Any]) -> str:

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import needs_extra
+from vmmoe_jax import studies
 from vmmoe_jax.cli.options import add_split_argument
 from vmmoe_jax.cli.text import printable, table
-from vmmoe_jax.slot_config import MODES, RECIPES, SlotConfig
+from vmmoe_jax.studies.slots.config import MODES, RECIPES, SlotConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_split_argument(parser)
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    config = SlotConfig.of(args.recipe, args.overrides)
-    from data_prep.splits import Split
-
-    with needs_extra("prep"):
-        from vmmoe_jax.studies.slots import train_slots
-    return train_slots(config, args.data, args.out, encoder=args.encoder, split=Split[args.split.upper()])
+run = studies.run_slots
 
 
 def render(result: dict[str, Any]) -> str:

@@ -8,11 +8,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError, needs_extra
+from vmmoe_jax import studies
 from vmmoe_jax.cli.options import add_split_argument, positive
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.cli.train import add_config_arguments
-from vmmoe_jax.evaluate.wording import difference
+from vmmoe_jax.evaluation.report.tables import difference
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 COLUMNS = {"accuracy": "accuracy", "mrr": "MRR", "cosine": "cosine"}
@@ -41,48 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", metavar="N", type=positive, default=1000, help="pairs to decode (default: 1000)")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from vmmoe_jax.config import load_config
-
-    config = load_config(args.config, args.overrides)  # before the slow imports, so that a typo costs no wait
-    with needs_extra("prep"):
-        from data_prep.prepare import check_request, prepare
-        from data_prep.sources import Source
-
-    data, trained = args.out / "data", args.out / "run"
-    sources = [Source.parse(spec, default_kind="parallel") for spec in args.source]
-    check_request(sources, data, 2, args.max_concepts)
-
-    from vmmoe_jax.studies.translation import HeldOutPairs, require_parallel, study_translation, training_responses
-
-    for source in sources:
-        require_parallel(source)
-
-    from data_prep.dataset import Dataset
-    from data_prep.splits import Split
-    from vmmoe_jax.infer.decoding import open_decoder
-    from vmmoe_jax.infer.encoding import load_encoder
-    from vmmoe_jax.infer.model import Model
-    from vmmoe_jax.infer.stored import holds_model
-    from vmmoe_jax.train.loop import train
-    from vmmoe_jax.train.run import Run
-
-    encoder = load_encoder(args.encoder)
-    prepared = prepare(sources, data, encoder, max_concepts=args.max_concepts)
-    dataset = Dataset(data)
-    if holds_model(trained) and Run.open(trained).snapshot != dataset.snapshot:  # it would resume without the new pairs
-        raise UserError(f"{trained} began on other sources: choose a new --out")
-    pairs = HeldOutPairs(dataset, Split[args.split.upper()])
-    decoder = open_decoder(
-        args.decoder,
-        space=dataset.space,
-        typical_norm=dataset.statistics.typical_norm,
-        encoder=lambda: encoder,
-        bank=lambda: training_responses(dataset),
-    )
-    train(config, data, trained)
-    model = Model.open(trained)
-    return study_translation(model, pairs, decoder, samples=args.samples) | {"step": model.step, "data": prepared}
+run = studies.run_translation
 
 
 def render(result: dict[str, Any]) -> str:

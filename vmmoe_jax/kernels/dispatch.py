@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from vmmoe_jax.kernels import Kernel, Placement
 from vmmoe_jax.kernels.experts import ExpertWeights, Sorting, local_experts
-from vmmoe_jax.kernels.grouped_matmul import Kernel
-from vmmoe_jax.kernels.placement import EXPERT_WEIGHTS, ROWS, Placement
 
 
 def sharded_experts(
@@ -20,20 +19,23 @@ def sharded_experts(
     placement: Placement,
 ) -> Float[Array, "concepts width"]:
     """`local_experts` over a mesh. Weights are gathered over fsdp only: over the expert axis, the concepts travel."""
+    mesh = placement.mesh
+    assert mesh
 
     def on_device(x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
         # A collective over an axis of one device would still copy its operand.
-        if placement.mesh.shape["fsdp"] > 1:
+        if mesh.shape["fsdp"] > 1:
             weights = jax.lax.all_gather(weights, "fsdp", axis=1, tiled=True)
-        if placement.mesh.shape["expert"] == 1:
+        if mesh.shape["expert"] == 1:
             return local_experts(x, chosen, gates, weights, kernel=placement.kernel)
         dispatch = by_gathering if placement.platform == "cpu" else by_exchange  # a CPU has no ragged_all_to_all
         return dispatch(x, chosen, gates, weights, kernel=placement.kernel)
 
     # Naming a data axis of one device splits nothing, and spares the gradients a sum over it.
-    weight_spec = P(("data", "expert"), "fsdp") if placement.mesh.shape["data"] == 1 else EXPERT_WEIGHTS
-    specs = (ROWS, ROWS, ROWS, weight_spec)
-    return jax.shard_map(on_device, mesh=placement.mesh, in_specs=specs, out_specs=ROWS, check_vma=False)(
+    weight_spec = P(("data", "expert") if mesh.shape["data"] == 1 else "expert", "fsdp")
+    rows = P(mesh.axis_names)
+    specs = (rows, rows, rows, weight_spec)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)(
         x, chosen, gates, weights
     )
 

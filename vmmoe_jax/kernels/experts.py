@@ -1,12 +1,21 @@
-"""One device's experts: sort the concepts by expert, run the SwiGLUs, and put the results back. None is dropped."""
+"""One device's experts: sort the concepts by expert, run the SwiGLUs as grouped matmuls, and put the results back.
 
-from typing import NamedTuple
+No concept is dropped. Each expert's run of rows is padded to whole tiles, so a tile needs one matrix, and the work is
+the rows' plus at most a tile per expert, however many experts there are.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
-from vmmoe_jax.kernels.grouped_matmul import Kernel, grouped_matmul, tile_rows
+from vmmoe_jax.kernels import Kernel
+
+_LARGEST_TILE: dict[Kernel, int] = {"looped": 64, "batched": 512, "pallas": 128, "ragged_dot": 1}
+_TILES_AT_ONCE = (8, 2, 1)
 
 
 class ExpertWeights(NamedTuple):
@@ -89,3 +98,109 @@ def reference_experts(x: Array, chosen: Array, gates: Array, weights: ExpertWeig
         return jnp.where((experts >= 0) & (experts < len(weights.up)), gate, 0) @ outputs
 
     return jax.lax.map(one, (x, chosen, gates))
+
+
+def tile_rows(kernel: Kernel, *, rows: int, experts: int) -> int:
+    """The largest power of two that the kernel gains from, while an expert's average run still spans two tiles.
+
+    Below 8 rows a product only waits for its matrix, so a smaller tile would read that more often and save nothing.
+    """
+    wanted = max(rows // (2 * experts), min(rows, 8))
+    return min(_LARGEST_TILE[kernel], 1 << wanted.bit_length() - 1)
+
+
+def grouped_matmul(
+    x: Float[Array, "rows inner"],
+    weights: Float[Array, "experts inner outer"],
+    sizes: Int[Array, " experts"],
+    *,
+    kernel: Kernel,
+    tile: int,
+) -> Float[Array, "rows outer"]:
+    """`rows` and all `sizes` are multiples of `tile`. Rows past the last run give zero, and get no gradient."""
+    if kernel == "ragged_dot":
+        # A native kernel may leave those rows unwritten, in either pass.
+        used = (jnp.arange(len(x)) < sizes.sum())[:, None]
+        return jnp.where(used, jax.lax.ragged_dot(jnp.where(used, x, 0), weights, sizes), 0)
+    owner = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(0, len(x), tile), side="right", method="compare_all")
+    tiles = x.reshape(-1, tile, x.shape[-1])
+    multiply: Any = {"looped": _looped, "batched": _batched, "pallas": _pallas}[kernel]
+    return multiply(tiles, weights, owner).reshape(len(x), -1)
+
+
+Tiles = Float[Array, "tiles tile _"]
+Owners = Int[Array, " tiles"]  # each tile's expert, or the number of experts for an unused tile
+
+
+def _batched(tiles: Tiles, weights: Array, owner: Owners) -> Tiles:
+    """One large product, at the price of a copy of the matrix for every tile."""
+    return jnp.einsum("tri,tio->tro", tiles, weights.at[owner].get(mode="fill", fill_value=0))
+
+
+def _pallas(tiles: Tiles, weights: Array, owner: Owners) -> Tiles:
+    from vmmoe_jax.kernels.pallas_gpu import tiled_matmul  # Pallas is slow to import
+
+    return tiled_matmul(tiles, weights, owner)
+
+
+def _runs(owner: Owners, experts: int) -> tuple[Array, Array]:
+    """Each expert's first tile, and the one after its last."""
+    bounds = (owner < jnp.arange(experts + 1)[:, None]).sum(1)
+    return bounds[:-1], bounds[1:]
+
+
+def _over_run(first: Array, stop: Array, usual: int, body: Callable[[Array, int, Array], Array], carry: Array) -> Array:
+    """`body(start, count, carry)` over a run of tiles: several at a time while they last, since that is faster."""
+    for count in [
+        count for count in _TILES_AT_ONCE if count <= max(usual, 1)
+    ]:  # a loop that would rarely turn is not compiled
+        turns = (stop - first) // count
+        carry = lax.fori_loop(0, turns, lambda i, carry, f=first, n=count: body(f + i * n, n, carry), carry)
+        first += turns * count
+    return carry
+
+
+def _rows(tiles: Tiles, start: Array, count: int) -> Array:
+    return lax.dynamic_slice_in_dim(tiles, start, count).reshape(-1, tiles.shape[-1])
+
+
+def _products(tiles: Tiles, weights: Array, owner: Owners, *, transposed: bool) -> Tiles:
+    def expert(out: Tiles, run: tuple[Array, Array, Array]) -> tuple[Tiles, None]:
+        first, stop, number = run
+
+        def multiply(out: Tiles) -> Tiles:
+            matrix = weights[number]
+
+            def write(start: Array, count: int, out: Tiles) -> Tiles:
+                product = jnp.einsum("ro,io->ri" if transposed else "ri,io->ro", _rows(tiles, start, count), matrix)
+                return lax.dynamic_update_slice_in_dim(out, product.reshape(count, *out.shape[1:]), start, 0)
+
+            return _over_run(first, stop, len(tiles) // len(weights), write, out)
+
+        return lax.cond(first < stop, multiply, lambda out: out, out), None  # an idle expert's matrix is never read
+
+    out = jnp.zeros((*tiles.shape[:2], weights.shape[1 if transposed else 2]), tiles.dtype)
+    return lax.scan(expert, out, (*_runs(owner, len(weights)), jnp.arange(len(weights))))[0]
+
+
+@jax.custom_vjp
+def _looped(tiles: Tiles, weights: Array, owner: Owners) -> Tiles:
+    """Small products, which stay in a CPU's cache. The loops' lengths are data, so the gradient is written out."""
+    return _products(tiles, weights, owner, transposed=False)
+
+
+def _looped_backward(saved: tuple[Tiles, Array, Owners], d_out: Tiles) -> tuple[Tiles, Array, None]:
+    tiles, weights, owner = saved
+
+    def add(start: Array, count: int, total: Array) -> Array:
+        inputs, d_rows = _rows(tiles, start, count), _rows(d_out, start, count)
+        return total + jnp.matmul(inputs.T, d_rows, preferred_element_type=jnp.float32)
+
+    nothing = jnp.zeros(weights.shape[1:], jnp.float32)
+    d_weights = lax.map(
+        lambda run: _over_run(run[0], run[1], len(tiles) // len(weights), add, nothing), _runs(owner, len(weights))
+    )
+    return _products(d_out, weights, owner, transposed=True), d_weights.astype(weights.dtype), None
+
+
+_looped.defvjp(lambda *inputs: (_looped(*inputs), inputs), _looped_backward)

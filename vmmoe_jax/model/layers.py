@@ -1,89 +1,133 @@
-"""The small pieces that blocks and heads are made of. Weights are float32; products run in the input's type."""
+"""NNX's layers as this model sets them up, and causal self-attention over packed windows, with its KV cache.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Weights are float32. Each layer computes in the type of its input.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from vmmoe_jax.config import ModelConfig
-from vmmoe_jax.kernels.attention import Heads, attention
-from vmmoe_jax.kernels.noise import Noise
-from vmmoe_jax.model.rows import Rows
-from vmmoe_jax.model.view import View
+from vmmoe_jax.config import Config
+from vmmoe_jax.model.inputs import Inputs
 
 Hidden = Float[Array, "rows length width"]
 Vectors = Float[Array, "rows length vector_width"]
+Heads = Float[Array, "rows heads length head_width"]
+KVCache = tuple[Heads, Heads]
 
 
-def random_param(noise: Noise, shape: tuple[int, ...], *, std: float) -> nnx.Param:
-    return nnx.Param((noise.uniform(shape) - 0.5) * (std * 12**0.5) if std else jnp.zeros(shape))
+def fan_in_init(gain: float = 1.0, **axes: Any) -> nnx.Initializer:
+    """Outputs start `gain` times as large as the inputs."""
+    if not gain:
+        return nnx.initializers.zeros_init()
+    return nnx.initializers.variance_scaling(gain**2, "fan_in", "uniform", **axes)
 
 
-class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, *, gain: float = 1.0, noise: Noise) -> None:
-        self.kernel = random_param(noise, (inputs, outputs), std=gain * inputs**-0.5)
+def residual_gain(config: Config) -> float:
+    """For a branch's last layer. It keeps the residual stream's size the same at any depth."""
+    return (2 * config.model.layers) ** -0.5
 
-    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        # As one matrix product: XLA's CPU library takes those, and not every product with more axes.
-        return (x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
+
+def linear(inputs: int, outputs: int, *, gain: float = 1.0, rngs: nnx.Rngs) -> nnx.Linear:
+    options: dict[str, Any] = {"dot_general": _matmul, "promote_dtype": _in_type_of_input}
+    return nnx.Linear(inputs, outputs, use_bias=False, kernel_init=fan_in_init(gain), rngs=rngs, **options)
+
+
+def rms_norm(width: int, *, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    options: dict[str, Any] = {"promote_dtype": _in_type_of_input}
+    return nnx.RMSNorm(width, rngs=rngs, **options)
+
+
+def _matmul(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+    """With the leading axes flattened. On a CPU, forward and backward take half as long again without."""
+    return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
+
+
+def _in_type_of_input(arrays: tuple[Any, ...], **_: Any) -> tuple[Any, ...]:
+    return jax.tree.map(lambda array: array.astype(arrays[0].dtype), arrays)
 
 
 class SwiGLU(nnx.Module):
-    def __init__(self, width: int, hidden: int, *, out_gain: float, noise: Noise) -> None:
-        self.up = Linear(width, 2 * hidden, noise=noise)
-        self.down = Linear(hidden, width, gain=out_gain, noise=noise)
+    def __init__(self, width: int, hidden: int, *, out_gain: float, rngs: nnx.Rngs) -> None:
+        self.up = linear(width, 2 * hidden, rngs=rngs)
+        self.down = linear(hidden, width, gain=out_gain, rngs=rngs)
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         gate, value = jnp.split(self.up(x), 2, axis=-1)
         return self.down(jax.nn.silu(gate) * value)
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, width: int) -> None:
-        self.scale = nnx.Param(jnp.ones(width))
+def top_k(values: Float[Array, "... n"], k: int) -> Int[Array, "... k"]:
+    """`jax.lax.top_k`'s indices, by repeated maxima, which need no sort and stay on the device that holds the row."""
+    indices = []
+    for _ in range(k):
+        indices.append(values.argmax(-1))
+        values = jnp.where(indices[-1][..., None] == jnp.arange(values.shape[-1]), -jnp.inf, values)
+    return jnp.stack(indices, -1)
 
-    def __call__(self, x: Hidden) -> Hidden:
-        wide = x.astype(jnp.float32)
-        return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * self.scale[...]).astype(x.dtype)
+
+class AttentionMask(NamedTuple):
+    """How each position stands to each key. The keys are the row's own positions, or the slots of a cache."""
+
+    visible: Bool[Array, "rows length keys"]  # causal, and inside the window
+    distance: Int[Array, "rows length keys"]  # concepts between the key and the position's target
+    is_first: Bool[Array, "rows length keys"]  # the key opens the window
+    is_ending: Bool[Array, "rows length keys"]  # it is a given ending, and so lies beyond the target
+    same_window: Bool[Array, "#rows #keys #keys"]
 
 
-@dataclass
-class Dropout:
-    """Draws a new mask at each call. The default does nothing, which is inference."""
+def attention_mask(inputs: Inputs, capacity: int | None = None) -> AttentionMask:
+    """For packed rows, in which padding is a window of its own. With a cache's `capacity`, for one window a row."""
+    if capacity is None:
+        same_window = inputs.sequence_id[:, :, None] == inputs.sequence_id[:, None, :]
+        visible, key_position = jnp.tril(same_window), inputs.position[:, None]
+    else:
+        same_window, key_position = jnp.ones((1, 1, 1), bool), jnp.arange(capacity)
+        visible = inputs.position[..., None] >= key_position
+    remaining, is_first = inputs.remaining[..., None], visible & (key_position == 0)
+    is_ending = is_first & (remaining > 0)
+    distance = jnp.where(is_ending, remaining - 1, jnp.abs(inputs.position[..., None] - key_position))
+    return AttentionMask(visible, distance, is_first, is_ending, same_window)
 
-    rate: float = 0.0
-    noise: Noise | None = None
-    expert_rate: float = 0.0
 
-    def __call__(self, x: Array) -> Array:
-        if self.noise is None or not self.rate:
-            return x
-        return jnp.where(self.noise.uniform(x.shape) < self.rate, 0, x / (1 - self.rate))
-
-    def experts(self, clusters: Sequence[int]) -> Bool[Array, " experts"] | None:
-        """Those that the whole batch must do without: the same share of each cluster, rounded down."""
-        if self.noise is None or not self.expert_rate:
-            return None
-        mates = np.equal.outer(clusters, clusters)
-        lot = self.noise.uniform((len(clusters),)).argsort()
-        return (mates & (lot[:, None] > lot)).sum(-1) < (self.expert_rate * mates.sum(-1)).astype(int)
+def write_cache(cached: Float[Array, "... keys n"], new: Float[Array, "... length n"], inputs: Inputs) -> Array:
+    """All rows of a cache are in step."""
+    return jax.lax.dynamic_update_slice_in_dim(cached, new, inputs.position[0, 0], axis=new.ndim - 2)
 
 
 def split_heads(x: Hidden, heads: int) -> Heads:
     return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
-class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, *, out_gain: float, noise: Noise) -> None:
-        width, self.heads = config.width, config.heads
-        self.qkv = Linear(width, 3 * width, noise=noise)
-        self.out = Linear(width, width, gain=out_gain, noise=noise)
+def attention_weights(query: Heads, key: Heads, visible: Array, bias: Array | float = 0.0) -> Array:
+    logits = jnp.einsum("rhqd,rhkd->rhqk", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
+    return jax.nn.softmax(jnp.where(visible[:, None], logits + bias, -1e30))
 
-    def __call__(self, x: Hidden, rows: Rows, view: View) -> Hidden:
+
+def attention(query: Heads, key: Heads, value: Heads, visible: Bool[Array, "#rows #length #keys"]) -> Heads:
+    """Heads come before positions. JAX's and NNX's attention have them after, and take 1.3 times as long on a CPU."""
+    return attention_weights(query, key, visible).astype(value.dtype) @ value
+
+
+class Attention(nnx.Module):
+    """NNX's own cache takes one position at a time, and hides in the module. This one takes a prompt, in the open."""
+
+    def __init__(self, config: Config, *, rngs: nnx.Rngs) -> None:
+        self.width, self.heads = config.model.width, config.model.heads
+        self.qkv = linear(self.width, 3 * self.width, rngs=rngs)
+        self.out = linear(self.width, self.width, gain=residual_gain(config), rngs=rngs)
+
+    def init_cache(self, rows: int, capacity: int) -> KVCache:
+        empty = jnp.zeros((rows, self.heads, capacity, self.width // self.heads))
+        return empty, empty
+
+    def __call__(
+        self, x: Hidden, inputs: Inputs, mask: AttentionMask, cache: KVCache | None
+    ) -> tuple[Hidden, KVCache | None]:
         query, key, value = jnp.split(split_heads(self.qkv(x), 3 * self.heads), 3, axis=1)
-        mixed = attention(query, view.history(key), view.history(value), view.mask)
-        return self.out(mixed.swapaxes(1, 2).reshape(x.shape))
+        if cache is not None:
+            key, value = cache = write_cache(cache[0], key, inputs), write_cache(cache[1], value, inputs)
+        return self.out(attention(query, key, value, mask.visible).swapaxes(1, 2).reshape(x.shape)), cache

@@ -1,59 +1,168 @@
-"""The whole model: input embeddings, pre-norm blocks, and the heads."""
+"""The forward pass, top to bottom: normalise, embed, run the pre-norm blocks, then each head."""
 
-import functools
 import itertools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
 
 from data_prep.document import Role
-from vmmoe_jax.config import ModelConfig
-from vmmoe_jax.kernels.noise import Noise
-from vmmoe_jax.kernels.placement import Placement
-from vmmoe_jax.kernels.top_k import pick
+from data_prep.statistics import Statistics
+from vmmoe_jax.config import Config, ModelConfig
+from vmmoe_jax.kernels import Placement
 from vmmoe_jax.metrics import unit
-from vmmoe_jax.model.heads import Candidates, MeanHead, RankHead
-from vmmoe_jax.model.layers import Attention, Dropout, Hidden, Linear, RMSNorm, Vectors, random_param
-from vmmoe_jax.model.mamba import Mamba
+from vmmoe_jax.model.inputs import Inputs
+from vmmoe_jax.model.layers import AttentionMask, Hidden, Vectors, attention_mask, linear, rms_norm, write_cache
 from vmmoe_jax.model.moe import MixtureOfExperts, Routing
-from vmmoe_jax.model.reranker import Context, Lens, Reranker, Shortlist
-from vmmoe_jax.model.rows import Rows
-from vmmoe_jax.model.sampler import Condition, SampleHead
-from vmmoe_jax.model.view import View
+from vmmoe_jax.registry import HEADS, MIXERS
 
-MIXERS = {"attention": Attention, "mamba": Mamba}
-SHORTLIST = 128  # the candidates that the reranker looks at
-
-_MEAN_VOTE = 18.0  # the length of the mean head's query, beside a rank query that starts at 16 and grows
 _FARTHEST_ENDING = 16  # one farther off counts as this far
 _ENDING_GAIN = 4.0  # few windows have an ending, so its embedding has to learn faster
 
 
-class Query(NamedTuple):
-    """What scoring needs to know of a position, beside its window's context."""
+class Context(NamedTuple):
+    """What a head may attend to, under the mask."""
 
-    votes: Vectors  # of both heads. They train apart and err differently, so together they beat either
-    rank: Vectors | None  # the rank head's alone
-    lens: Lens | None
+    vectors: Float[Array, "rows keys vector_width"]  # normalised
+    hidden: Float[Array, "rows keys width"]
 
 
 class Outputs(NamedTuple):
-    """Cell `t` is about the concept after cell `t`'s."""
+    """Position `t` is about the concept after concept `t`."""
 
-    predictions: Vectors  # in the encoder's space, at its typical norm
-    expected: Vectors  # the same before it was stretched to that norm
-    guess: Vectors  # the same, as the mean head gave it: normalised
-    hidden: Hidden
-    query: Query
-    context: Context
+    hidden: Hidden  # the last layer's, after the final norm
+    layers: Float[Array, "rows length layers width"]  # the residual stream after each block
     routing: Routing
+    context: Context
+    mask: AttentionMask
+    heads: dict[str, Any]  # each head's outputs, by name. A head sees those of the heads before it
+    expected: Vectors | None = None  # the mean head's, in the encoder's space
+    predictions: Vectors | None = None  # the same, at the space's typical norm
 
-    @property
-    def condition(self) -> Condition:
-        return jax.lax.stop_gradient(Condition(self.hidden, self.guess))
+
+class NetworkCache(NamedTuple):
+    """One window a row, as far as it has been read."""
+
+    slots: Array  # one number for each position that there is room for
+    mixers: list[Any]  # by layer: attention's KV cache, or Mamba's state
+    context: Context | None  # None if no head reads it
+
+
+class Network(nnx.Module):
+    def __init__(
+        self, config: Config, *, vector_width: int, domains: int, placement: Placement, rngs: nnx.Rngs
+    ) -> None:
+        model, width, zeros = config.model, config.model.width, nnx.initializers.zeros_init()
+        self.config, self.placement = config, placement
+        self.normaliser = Normaliser(vector_width, whiten=model.whiten, dtype=config.train.precision)
+        self.concept = linear(vector_width, width, rngs=rngs)
+        # Zero at first, so a position or a role that training never met adds no noise.
+        self.position = nnx.Embed(model.max_window, width, embedding_init=zeros, rngs=rngs) if model.positions else None
+        self.segment = nnx.Param(jnp.zeros((len(Role), width))) if model.segments else None
+        self.remaining = nnx.Param(jnp.zeros((_FARTHEST_ENDING, width))) if model.endings else None
+        self.dropout = nnx.Dropout(config.train.dropout, rngs=rngs)
+        self.blocks = nnx.List(_blocks(config, domains, placement, rngs))
+        self.final_norm = rms_norm(width, rngs=rngs)
+        self.head_names = tuple(model.output_heads)
+        heads = {name: HEADS[part](config, vector_width, rngs=rngs) for name, part in model.output_heads.items()}
+        self.heads = nnx.data(heads)
+
+    def __call__(
+        self, inputs: Inputs, cache: NetworkCache | None = None, *, normalised: Vectors | None = None
+    ) -> tuple[Outputs, NetworkCache | None]:
+        """Reads packed windows, or carries on from a cache. `normalised` takes the place of the inputs' vectors."""
+        vectors = self.normaliser(inputs.vectors) if normalised is None else normalised
+        mask = attention_mask(inputs, cache and len(cache.slots))
+        x = self.dropout(self.concept(vectors)) + self.embed_place(inputs).astype(vectors.dtype)
+
+        x, (layers, routing), mixer_caches = self.run_blocks(x, inputs, mask, cache and cache.mixers)
+        hidden = self.dropout(self.final_norm(x))
+
+        context = Context(vectors, hidden)
+        if cache and cache.context:
+            context = Context(*(write_cache(old, new, inputs) for old, new in zip(cache.context, context, strict=True)))
+        outputs = Outputs(hidden, layers, routing, context, mask, heads={})
+        for name in self.head_names:
+            outputs.heads[name] = self.heads[name](outputs)
+
+        expected = self.normaliser.undo(outputs.heads["mean"])
+        outputs = outputs._replace(expected=expected, predictions=self.normaliser.stretch(expected))
+        return outputs, cache and NetworkCache(cache.slots, mixer_caches, cache.context and context)
+
+    def embed_place(self, inputs: Inputs) -> Hidden:
+        """Position, role and the distance to a given ending. One-hot products spare the small tables a scatter-add."""
+        place = jnp.zeros(()) if self.position is None else self.position(inputs.position)
+        if self.segment is not None:
+            place += jax.nn.one_hot(inputs.role, len(Role)) @ self.segment[...]
+        if self.remaining is not None:
+            distance = jnp.minimum(inputs.remaining, _FARTHEST_ENDING) - 1
+            place += _ENDING_GAIN * jax.nn.one_hot(distance, _FARTHEST_ENDING) @ self.remaining[...]
+        return place
+
+    def run_blocks(
+        self, x: Hidden, inputs: Inputs, mask: AttentionMask, caches: Sequence[Any] | None
+    ) -> tuple[Hidden, tuple[Array, Routing], list[Any]]:
+        """The last state, every layer's states and routing, and the mixers' caches."""
+        apply = nnx.remat(Block.__call__) if self.config.train.remat else Block.__call__
+
+        def in_turn(x: Hidden, blocks: Sequence[Block]) -> tuple[Hidden, tuple[Array, Routing], list[Any]]:
+            by_layer, updated = [], []
+            for block, cache in zip(blocks, caches or itertools.repeat(None), strict=False):
+                x, routing, cache = apply(block, x, inputs, mask, cache)
+                by_layer.append((x, routing))
+                updated.append(cache)
+            return x, jax.tree.map(lambda *layers: jnp.stack(layers, axis=2), *by_layer), updated
+
+        if not self.config.train.scan_layers:
+            return in_turn(x, self.blocks)
+        # Each of `blocks` is then a stack, with a layer for every repeat of the mixers' pattern. Only training scans.
+        scanned = nnx.scan(lambda x, blocks: in_turn(x, blocks)[:2], in_axes=(nnx.Carry, 0), out_axes=(nnx.Carry, 2))
+        x, by_layer = scanned(x, self.blocks)
+        return x, jax.tree.map(lambda array: jax.lax.collapse(array, 2, 4), by_layer), []
+
+    def init_cache(self, rows: int, capacity: int) -> NetworkCache:
+        vectors, hidden = (jnp.zeros((rows, capacity, width)) for width in self.concept.kernel.shape)
+        is_read = any(getattr(head, "reads_context", True) for head in self.heads.values())
+        mixers = [block.mixer.init_cache(rows, capacity) for block in self.blocks]
+        return NetworkCache(jnp.arange(capacity), mixers, Context(vectors, hidden) if is_read else None)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, domains: int, mixer: str, placement: Placement, *, rngs: nnx.Rngs) -> None:
+        self.mesh = placement.mesh
+        self.mixer_norm = rms_norm(config.model.width, rngs=rngs)
+        self.mixer = MIXERS[mixer](config, rngs=rngs)
+        self.moe_norm = rms_norm(config.model.width, rngs=rngs)
+        self.moe = MixtureOfExperts(config, domains, placement, rngs=rngs)
+
+    def __call__(self, x: Hidden, inputs: Inputs, mask: AttentionMask, cache: Any) -> tuple[Hidden, Routing, Any]:
+        update, cache = self.mixer(self.mixer_norm(self._by_rows(x)), inputs, mask, cache)
+        x = self._by_rows(x + update.astype(x.dtype))
+        update, routing = self.moe(self.moe_norm(x), inputs)
+        return x + update, routing, cache
+
+    def _by_rows(self, x: Hidden) -> Hidden:
+        if self.mesh is None:
+            return x
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names)))
+
+
+def _blocks(config: Config, domains: int, placement: Placement, rngs: nnx.Rngs) -> list[Block]:
+    model = config.model
+    if not config.train.scan_layers:
+        mixers = itertools.islice(itertools.cycle(model.mixers), model.layers)
+        return [Block(config, domains, mixer, placement, rngs=rngs) for mixer in mixers]
+
+    def stack(mixer: str) -> Block:
+        keys = jax.random.split(rngs.params(), model.layers // len(model.mixers))
+        return nnx.vmap(lambda key: Block(config, domains, mixer, placement, rngs=nnx.Rngs(key)))(keys)
+
+    return [stack(mixer) for mixer in model.mixers]
 
 
 class Normaliser(nnx.Module):
@@ -72,98 +181,16 @@ class Normaliser(nnx.Module):
     def undo(self, normalised: Array) -> Array:
         return jnp.dot(normalised.astype(self.dtype), self.inverse[...].astype(self.dtype)) + self.mean[...]
 
-    def restore(self, normalised: Array) -> Array:
-        """As a concept: at the space's typical norm."""
-        return unit(self.undo(normalised)) * self.typical_norm[...]
+    def stretch(self, vectors: Array) -> Array:
+        """To the space's typical norm."""
+        return unit(vectors) * self.typical_norm[...]
 
 
-class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, domains: int, mixer: str, *, noise: Noise) -> None:
-        out_gain = (2 * config.layers) ** -0.5  # keeps the residual stream's size the same at any depth
-        self.mixer_norm = RMSNorm(config.width)
-        self.mixer = MIXERS[mixer](config, out_gain=out_gain, noise=noise)
-        self.moe_norm = RMSNorm(config.width)
-        self.moe = MixtureOfExperts(config, domains, out_gain=out_gain, noise=noise)
-
-    def __call__(
-        self, x: Hidden, rows: Rows, view: View, dropout: Dropout, placement: Placement
-    ) -> tuple[Hidden, Routing]:
-        x = placement.by_rows(x + self.mixer(self.mixer_norm(x), rows, view))
-        update, routing = self.moe(self.moe_norm(x), rows, dropout, placement)
-        return x + update, routing
-
-
-class Network(nnx.Module):
-    def __init__(
-        self, config: ModelConfig, *, vector_width: int, domains: int, placement: Placement, noise: Noise
-    ) -> None:
-        width, copy_path = config.width, config.copy_path
-        self.placement = placement
-        self.normaliser = Normaliser(vector_width, whiten=config.whiten, dtype=placement.dtype)
-        self.concept = Linear(vector_width, width, noise=noise)
-        # Zero at first, so a position or a role that training never met adds no noise.
-        self.position = random_param(noise, (config.max_window, width), std=0) if config.positions else None
-        self.segment = random_param(noise, (len(Role), width), std=0) if config.segments else None
-        self.remaining = random_param(noise, (_FARTHEST_ENDING, width), std=0) if config.endings else None
-        mixers = itertools.islice(itertools.cycle(config.mixers), config.layers)
-        self.blocks = nnx.List([Block(config, domains, mixer, noise=noise) for mixer in mixers])
-        self.final_norm = RMSNorm(width)
-        self.mean_head = MeanHead(width, vector_width, copy_path=copy_path, noise=noise)
-        self.rank_head = RankHead(width, vector_width, copy_path=copy_path, noise=noise) if config.rank_head else None
-        self.reranker = Reranker(width, noise=noise) if config.reranks else None
-        self.sample_head = SampleHead(config, vector_width, noise=noise) if config.sample_head else None
-
-    def __call__(self, rows: Rows, dropout: Dropout | None = None, view: View | None = None) -> Outputs:
-        return self.read(self.normaliser(rows.vectors), rows, dropout or Dropout(), view or View(rows))
-
-    def read(self, vectors: Vectors, rows: Rows, dropout: Dropout, view: View) -> Outputs:
-        """With normalised `vectors` in place of the rows' own."""
-        x = self.placement.by_rows(dropout(self.concept(vectors)) + self._place(rows).astype(vectors.dtype))
-        routings = []
-        for block in self.blocks:
-            apply = functools.partial(block, rows=rows, view=view, dropout=dropout, placement=self.placement)
-            x, routing = (jax.checkpoint(apply) if self.placement.remat else apply)(x)
-            routings.append(routing)
-        routing = jax.tree.map(lambda *layers: jnp.stack(layers, -2), *routings)
-        hidden = dropout(self.final_norm(x))
-
-        context = view.history(vectors) if self.mean_head.copy or self.reranker else vectors
-        guess = self.mean_head(hidden, context, view)
-        rank = self.rank_head.queries(hidden, context, view) if self.rank_head else None
-        votes, directions = _MEAN_VOTE * unit(guess) + (0 if rank is None else rank), unit(context)
-        query = Query(votes, rank, self.reranker.lens(hidden, directions, view) if self.reranker else None)
-        return Outputs(
-            self.normaliser.restore(guess), self.normaliser.undo(guess), guess, hidden, query, directions, routing
-        )
-
-    def candidates(self, normalised: Float[Array, "... vector_width"]) -> Candidates:
-        if self.rank_head:
-            return self.rank_head.candidates(normalised)
-        return Candidates(unit(normalised), jnp.zeros(normalised.shape[:-1]))
-
-    def score(
-        self, query: Query, context: Context, candidates: Candidates, real: Bool[Array, "... c"]
-    ) -> Float[Array, "rows n c"]:
-        """Retrieves a shortlist for each query with one product, and reranks it. The rest keep their order below it.
-
-        The candidates are either each row's own, or the same for all. Only the `real` ones are shortlisted.
-        """
-        first = candidates.score(query.votes)
-        if not (self.reranker and query.lens):
-            return first
-        listed, chosen = jax.lax.top_k(jnp.where(real[..., None, :], first, -jnp.inf), min(SHORTLIST, real.shape[-1]))
-        direction, prior = (pick(part, chosen) if real.ndim > 1 else part[chosen] for part in candidates)
-        filled, rank = listed > -jnp.inf, jnp.einsum("rnkd,rnd->rnk", direction, query.rank) + prior
-        likeness = jnp.einsum("rnkd,rld->rnkl", direction, context)
-        correction = self.reranker(query.lens, Shortlist(jnp.where(filled, listed, 0), rank, prior, likeness))
-        below = first + correction.min(-1, keepdims=True, where=filled, initial=jnp.inf)
-        return jnp.put_along_axis(below, chosen, listed + correction, axis=-1, inplace=False)
-
-    def _place(self, rows: Rows) -> Hidden:
-        place = jnp.zeros(()) if self.position is None else self.position[rows.position]
-        if self.segment is not None:
-            place += jax.nn.one_hot(rows.role, len(Role)) @ self.segment[...]
-        if self.remaining is not None:
-            distance = jnp.minimum(rows.remaining, _FARTHEST_ENDING) - 1
-            place += _ENDING_GAIN * jax.nn.one_hot(distance, _FARTHEST_ENDING) @ self.remaining[...]
-        return place
+def normaliser_weights(statistics: Statistics, config: ModelConfig) -> dict[str, Any]:
+    if config.whiten:
+        forward = statistics.whitening(config.whitening_shrinkage)
+    else:
+        forward = statistics.covariance.diagonal().mean() ** -0.5
+    inverse = np.linalg.inv(forward) if config.whiten else 1 / forward
+    values = {"mean": statistics.mean, "forward": forward, "inverse": inverse, "typical_norm": statistics.typical_norm}
+    return {f"normaliser.{name}": np.asarray(value, np.float32) for name, value in values.items()}

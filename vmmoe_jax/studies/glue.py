@@ -12,9 +12,9 @@ from data_prep.document import Role
 from data_prep.errors import UserError, needs_extra
 from data_prep.space import Encoder
 from data_prep.tasks.glue import TASKS, Example, Splits, Task
-from vmmoe_jax.evaluate.pool import domain_rng
-from vmmoe_jax.evaluate.scoring import require_finite
-from vmmoe_jax.infer.model import Model, Vectors
+from vmmoe_jax.evaluation.pool import domain_rng
+from vmmoe_jax.evaluation.ranking import require_finite
+from vmmoe_jax.inference.model import Model, Vectors
 from vmmoe_jax.studies.probe import HELD_OUT, Sides, fit_probe
 
 with needs_extra("prep"):
@@ -107,7 +107,8 @@ def _hidden_states(model: Model, examples: Sequence[Example], concepts: Mapping[
         some = [[concepts[text] for text in example.texts] for example in examples[start : start + _EXAMPLES_AT_ONCE]]
         lengths = np.array([[len(side) for side in sides] for sides in some])
         roles = [np.repeat(np.array(ROLES[len(own)], np.uint8), own) for own in lengths]
-        hidden = model.read([np.concatenate(sides) for sides in some], roles=roles, keep=("hidden",)).details["hidden"]
+        documents = [np.concatenate(sides) for sides in some]
+        hidden = model.read_documents(documents, roles=roles, keep=("hidden",)).details["hidden"]
         require_finite(hidden, "a model has a hidden state")
         sums = np.add.reduceat(hidden.astype(np.float32), lengths.cumsum() - lengths.ravel())
         parts.append(sums.reshape(*lengths.shape, -1) / lengths[..., None].astype(np.float32))

@@ -11,13 +11,12 @@ from data_prep.errors import UserError
 from data_prep.plan import Source
 from data_prep.splits import Split
 from vmmoe_jax import metrics
-from vmmoe_jax.bridge.overlap import bleu
-from vmmoe_jax.evaluate.comparison import compare
-from vmmoe_jax.evaluate.measurement import Evaluable
-from vmmoe_jax.evaluate.pool import draw_pool
-from vmmoe_jax.evaluate.scoring import Figures, Scorer, blocks, require_finite
-from vmmoe_jax.infer.bank import SampledBank
-from vmmoe_jax.infer.decoding import Decoder
+from vmmoe_jax.decoders.base import Decoder, NearestDecoder
+from vmmoe_jax.decoders.nearest import SampledBank
+from vmmoe_jax.decoders.overlap import bleu
+from vmmoe_jax.evaluation.measurement import Evaluable
+from vmmoe_jax.evaluation.pool import draw_pool
+from vmmoe_jax.evaluation.ranking import Figures, Scorer, blocks, compare, require_finite
 
 PAIR = [Role.PROMPT, Role.RESPONSE]
 BANK_CONCEPTS = 400_000  # drawn from training, of which about half are responses
@@ -62,7 +61,8 @@ class HeldOutPairs:
 def study_translation(model: Evaluable, pairs: HeldOutPairs, decoder: Decoder, *, samples: int) -> dict[str, Any]:
     """`samples` of the pairs are decoded."""
     rng, count = np.random.default_rng(0), len(pairs.prompts)
-    reading = model.read(list(pairs.prompts[:, None]), roles=list(np.full((count, 1), Role.PROMPT, np.uint8)))
+    roles = list(np.full((count, 1), Role.PROMPT, np.uint8))
+    reading = model.read_documents(list(pairs.prompts[:, None]), roles=roles)
     require_finite(reading.predictions, "the model predicted a vector")
     vectors = {"model": reading.predictions, "source": pairs.prompts, "ceiling": pairs.responses}
     directions = metrics.unit(pairs.candidates)
@@ -86,7 +86,7 @@ def study_translation(model: Evaluable, pairs: HeldOutPairs, decoder: Decoder, *
         **pairs.summary,
         **scores,
         "against_source": compare(figures["model"], figures["source"], np.ones(count, int), rng),
-        "retrieved": decoder.retrieved,
+        "retrieved": isinstance(decoder, NearestDecoder),
         "samples": [
             {"prompt": pairs.prompt_texts[index], "truth": pairs.references[index]} | dict(zip(texts, own, strict=True))
             for index, *own in zip(chosen, *texts.values(), strict=True)

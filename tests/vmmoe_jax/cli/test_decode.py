@@ -16,12 +16,11 @@ from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
 from tests.judges import judge_server
 from tests.synthetic import HashEncoder, ListSource, document, one_concept_a_passage, write_dataset
-from tests.vmmoe_jax.evaluate.fakes import FakeModel, copy_last, oracle
+from tests.vmmoe_jax.evaluation.fakes import FakeModel, copy_last, oracle
 from vmmoe_jax.cli import main
-from vmmoe_jax.evaluate import curves
-from vmmoe_jax.infer import decoding
-from vmmoe_jax.infer.bank import DatasetBank
-from vmmoe_jax.infer.model import Model
+from vmmoe_jax.decoders.base import NearestDecoder
+from vmmoe_jax.decoders.nearest import DatasetBank
+from vmmoe_jax.evaluation import pipeline
 
 MARKUP = "<script>alert(1)</script> {{ 7 * 7 }} \x1b[2J &amp;"
 
@@ -38,9 +37,15 @@ def data(tmp_path_factory):
 def saved(vmmoe, data, tmp_path_factory):
     """The folder, and what `evaluate` printed as it wrote it."""
     root, predictors = tmp_path_factory.mktemp("saved"), {"<b>oracle": oracle, "copier": copy_last}
+
+    class Named(FakeModel):
+        stored = None
+
+        def __init__(self, path):
+            super().__init__(predictors[path.name], HashEncoder().space)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Model, "open", lambda path: FakeModel(predictors[path.name], HashEncoder().space))
-        patch.setattr(curves, "stored_model", lambda path: None)
+        patch.setattr(pipeline, "Model", Named)
         models = [root / name for name in predictors]
         options = "--decoder", "nearest", "--samples", 20, "--save-vectors", root / "vectors"
         return root / "vectors", vmmoe("evaluate", *models, "--data", data, *options)
@@ -65,8 +70,8 @@ def test_evaluation_retrieves_training_text_only_and_a_file_retrieves_any(vmmoe,
 
 
 def test_written_text_is_encoded_again_and_the_decoders_path_is_not_published(vmmoe, data, saved, monkeypatch):
-    whole = decoding.NearestDecoder(HashEncoder().space, DatasetBank(Dataset(data)), retrieved=False)
-    monkeypatch.setattr(decoding, "open_decoder", lambda *_, **__: whole)
+    whole = NearestDecoder(HashEncoder().space, DatasetBank(Dataset(data)))
+    monkeypatch.setattr(pipeline, "open_decoder", lambda *_, **__: whole)
     monkeypatch.setitem(sys.modules, "data_prep.encoder", SimpleNamespace(encoder_for=lambda *_: HashEncoder()))
     result = vmmoe("decode", saved[0], "--decoder", data / "inverter")
     assert (result["decoder"], result["retrieved"]) == ("inverter", False)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.networks import assert_trees_close, placement
+from tests.networks import assert_trees_close, mesh
+from vmmoe_jax.kernels import Placement
 from vmmoe_jax.kernels.dispatch import sharded_experts
 from vmmoe_jax.kernels.experts import ExpertWeights, reference_experts
 
@@ -42,7 +43,7 @@ def traffic(monkeypatch):
 
 
 def exchanged(shape):
-    return lambda *inputs: sharded_experts(*inputs, placement(shape, platform="tpu", kernel="ragged_dot"))
+    return lambda *inputs: sharded_experts(*inputs, Placement("tpu", "ragged_dot", mesh(shape)))
 
 
 def with_gradients(experts):

@@ -7,8 +7,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from tests.networks import assert_trees_close
-from vmmoe_jax.kernels.experts import ExpertWeights, Sorting, local_experts, reference_experts
-from vmmoe_jax.kernels.grouped_matmul import tile_rows
+from vmmoe_jax.kernels.experts import ExpertWeights, Sorting, local_experts, reference_experts, tile_rows
 
 CONCEPTS, WIDTH, HIDDEN, EXPERTS = 50, 6, 5, 4
 rng = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.networks import assert_trees_close
-from vmmoe_jax.kernels.scan import Cells, chunked_scan, stepwise_scan
+from vmmoe_jax.kernels.scan import ScanInputs, chunked_scan, stepwise_scan
 
 
 @pytest.mark.parametrize(("length", "chunk"), [(1, 8), (29, 8), (32, 32)])
@@ -17,7 +17,7 @@ def test_chunks_give_the_recurrences_outputs_state_and_gradients(length, chunk):
 
     def results(scan):
         def run(query, key, value, log_decay, state):
-            return scan(Cells(query, key, value, log_decay, resets), state)
+            return scan(ScanInputs(query, key, value, log_decay, resets), state)
 
         outputs, pull = jax.vjp(run, query, key, value, -0.3 * np.abs(rate), state)
         return outputs, pull(outputs)

@@ -5,11 +5,10 @@ import pytest
 
 from data_prep.tasks.bats import OPENINGS, Pair
 from tests.synthetic import HashEncoder
-from tests.vmmoe_jax.evaluate.fakes import FakeModel, copy_last
+from tests.vmmoe_jax.evaluation.fakes import FakeModel, copy_last
 from vmmoe_jax.cli import analogies
-from vmmoe_jax.infer.model import Model
-from vmmoe_jax.studies.analogies import FORMS, study_analogies
-from vmmoe_jax.studies.questions import questions_of, without_giveaways
+from vmmoe_jax.inference.model import Model
+from vmmoe_jax.studies.analogies import FORMS, questions_of, study_analogies, without_giveaways
 
 
 def relation(code, lines):
@@ -26,8 +25,8 @@ class Reader(FakeModel):
         self.texts = list(texts)
         return np.array([self.embed(text) for text in texts])
 
-    def read(self, documents, keep):
-        return super().read(documents)
+    def read_documents(self, documents, keep):
+        return super().read_documents(documents)
 
 
 def noise(text):

@@ -10,7 +10,7 @@ from data_prep.errors import UserError
 from data_prep.tasks.glue import TASKS, Example, Splits
 from tests.synthetic import HashEncoder
 from vmmoe_jax.cli import glue
-from vmmoe_jax.infer.model import Model
+from vmmoe_jax.inference.model import Model
 from vmmoe_jax.studies.glue import METRICS, study_glue
 from vmmoe_jax.studies.probe import fit_probe
 
@@ -23,7 +23,7 @@ class Backbone:
     def __init__(self, gain, encoder=ENCODER):
         self.gain, self.encoder, self.space, self.roles = gain, encoder, encoder.space, []
 
-    def read(self, documents, *, roles, keep):
+    def read_documents(self, documents, *, roles, keep):
         self.roles += [own.tolist() for own in roles]
         return SimpleNamespace(details={"hidden": self.gain * np.concatenate(documents)})
 

@@ -12,8 +12,8 @@ from data_prep.token_states import TokenStates
 from tests.runs import contents
 from tests.stand_ins import WORDS, build_gtr
 from tests.synthetic import HashEncoder, ListSource, document, one_concept_a_passage
-from vmmoe_jax.model.slots import END, UNSEEN
-from vmmoe_jax.studies.slots import accuracy
+from vmmoe_jax.studies.slots.model import END, UNSEEN
+from vmmoe_jax.studies.slots.study import accuracy
 
 SETTINGS = """model.slots=4 model.slot_width=8 model.width=16 model.max_tokens=6 loss.negatives=8 train.rows=16
 train.steps=300 train.learning_rate=0.02 train.validation_batches=1"""

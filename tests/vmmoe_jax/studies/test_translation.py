@@ -8,9 +8,9 @@ from data_prep.prepare import prepare
 from data_prep.sources.pairs import pair
 from data_prep.splits import Split
 from tests.synthetic import HashEncoder, ListSource, TableEncoder
-from tests.vmmoe_jax.evaluate.fakes import FakeModel
+from tests.vmmoe_jax.evaluation.fakes import FakeModel
 from vmmoe_jax.cli import translate
-from vmmoe_jax.infer.decoding import NearestDecoder
+from vmmoe_jax.decoders.base import NearestDecoder
 from vmmoe_jax.studies.translation import HeldOutPairs, study_translation, training_responses
 
 
@@ -48,7 +48,7 @@ def test_no_source_sentence_is_a_rival_and_no_held_out_text_is_retrieved(tmp_pat
 
 @pytest.mark.usefixtures("trained_run")  # whose compiled step suits two sources of this width
 def test_one_command_prepares_trains_and_scores(vmmoe, tmp_path, monkeypatch):
-    monkeypatch.setattr("vmmoe_jax.infer.encoding.load_encoder", lambda name: HashEncoder())
+    monkeypatch.setattr("vmmoe_jax.inference.encoders.load_encoder", lambda name: HashEncoder())
     monkeypatch.chdir(tmp_path)
     for name in "abc":
         (tmp_path / f"{name}.de-en.tsv").write_text("".join(f"Satz {name} {n}\tline {name} {n}\n" for n in range(80)))

@@ -1,0 +1,245 @@
+"""The Python API, which the commands call. Each function refuses what it can before its slow imports."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from data_prep.errors import Incomplete, UserError, needs_extra
+from data_prep.files import local_path
+from data_prep.parts import Part
+from vmmoe_jax.config import load_config
+from vmmoe_jax.decoders.options import DecoderConfig
+from vmmoe_jax.settings import Overrides, parse_overrides
+
+if TYPE_CHECKING:
+    from data_prep.dataset import Dataset
+    from data_prep.space import Encoder, Space
+    from vmmoe_jax.inference.model import Model
+
+PathLike: TypeAlias = str | Path
+Data: TypeAlias = "Dataset | PathLike"
+Stored: TypeAlias = "Model | PathLike"  # a model, a run or a bundle
+Result: TypeAlias = dict[str, Any]  # what the command of that name prints with --json
+
+
+def prepare(sources: Any, out: PathLike, **options: Any) -> "Dataset":
+    """Embeds text into the data set `out`. The same call again resumes, and naming a new source adds it.
+
+    `sources` is a path, a spec, a list of those or of texts, or a dictionary of any of them by domain. The options
+    are those of `prepare_part`.
+    """
+    prepare_part(sources, out, part=None, **options)
+    return _dataset(out)
+
+
+def prepare_part(
+    sources: Any,
+    out: PathLike,
+    *,
+    part: str | None,
+    encoder: "PathLike | Encoder | None" = None,
+    like: "Stored | Dataset | None" = None,
+    max_tokens: int | None = None,
+    min_concepts: int = 2,
+    max_concepts: int | None = None,
+) -> Result:
+    """Does share `I/N` of `prepare`, or with None all that remains."""
+    share, folder = None if part is None else Part.parse(part), local_path(out)
+    listed, space = _request(sources, folder, encoder, like, max_tokens, min_concepts, max_concepts)
+    with needs_extra("prep"):
+        from data_prep.prepare import prepare
+    if encoder is None or isinstance(encoder, str | Path):
+        from vmmoe_jax.inference.encoders import encoder_for, load_encoder
+
+        name = None if encoder is None else str(encoder)
+        encoder = encoder_for(space, name) if space else load_encoder(name, max_tokens=max_tokens)
+    elif space:
+        space.require_same(encoder.space, ours="the vectors of like=", theirs="the encoder")
+    return prepare(listed, folder, encoder, min_concepts=min_concepts, max_concepts=max_concepts, part=share)
+
+
+def preview(
+    sources: Any,
+    out: PathLike | None = None,
+    *,
+    encoder: PathLike | None = None,
+    like: "Stored | Dataset | None" = None,
+    max_tokens: int | None = None,
+    min_concepts: int = 2,
+    max_concepts: int | None = None,
+) -> Result:
+    """How `prepare` would split the first documents. It writes nothing, and needs only the tokenizer."""
+    folder, name = None if out is None else local_path(out), None if encoder is None else str(encoder)
+    listed, space = _request(sources, folder, name, like, max_tokens, min_concepts, max_concepts)
+    with needs_extra("prep"):
+        from data_prep.encoder import locate
+        from data_prep.preview import preview
+        from vmmoe_jax.inference.encoders import load_tokenizer
+    if space:
+        name, max_tokens = name or locate(space), space.max_tokens
+    return preview(listed, load_tokenizer(name, max_tokens=max_tokens), min_concepts=min_concepts)
+
+
+def train(config: PathLike | Mapping[str, Any], data: Data, out: PathLike, **options: Any) -> "Model":
+    """Trains a preset, a YAML file or a dictionary of settings, and gives the model that validated best.
+
+    The same call again resumes. The options are those of `fit`.
+    """
+    fit(config, data, out, **options)
+    return load(out)
+
+
+def fit(
+    config: PathLike | Mapping[str, Any],
+    data: Data,
+    out: PathLike,
+    *,
+    overrides: Overrides = (),
+    init: "Stored | None" = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
+    profile: bool = False,
+    distributed: bool = False,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+    peer_timeout: int = 100,
+) -> Result:
+    """`train`, but it gives the run's summary: a model that takes many devices may not load on one."""
+    settings, folder = load_config(config, overrides), local_path(out)
+    by_hand: tuple[Any, ...] = coordinator, processes, process_id
+    if by_hand != (None,) * 3 and (None in by_hand or ":" not in by_hand[0] or not 0 <= by_hand[2] < by_hand[1]):
+        raise UserError("--coordinator HOST:PORT, --processes N and --process-id I (0 to N-1) go together")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError(f"callbacks is a list of functions, such as [print], not {callbacks!r:.60}")
+
+    from vmmoe_jax.inference.stored import stored_model
+    from vmmoe_jax.training import cluster, loop
+
+    with cluster.joined(*by_hand, timeout=peer_timeout) if distributed or coordinator else nullcontext():
+        start = None
+        if isinstance(init, str | Path):
+            start = stored_model(local_path(init)).model()
+        elif init:
+            start = init.in_memory()
+        return loop.train(settings, _dataset(data), folder, init=start, callbacks=callbacks, profile=profile).summary()
+
+
+def load(path: PathLike, *, data: "Data | None" = None, encoder: PathLike | None = None) -> "Model":
+    """Opens a bundle, or a run at its best checkpoint.
+
+    `data` is a data set for the `nearest` decoder to draw on. `encoder` says where the model's encoder is, when it
+    is a folder that this machine has not used before.
+    """
+    from vmmoe_jax.inference.model import Model
+
+    return Model(local_path(path), data=None if data is None else _dataset(data), encoder=encoder)
+
+
+def evaluate(models: "Stored | Sequence[Stored] | Mapping[str, Stored]", data: Data, **options: Any) -> Result:
+    """Compares models with tuned baselines on held-out documents. The options are the command's, with underscores.
+
+    If a late stage fails, such as the judge, the error is an `Incomplete` that holds the figures so far.
+    """
+    from vmmoe_jax.evaluation import pipeline
+
+    return _whole(pipeline.evaluate(models, _dataset(data), **options))
+
+
+def export(run: PathLike, out: PathLike, *, bank: int = 0, data: PathLike | None = None) -> Result:
+    """Writes a run's best weights as a bundle. `data` is where its data set is now, if a `bank` needs it."""
+    from vmmoe_jax.decoders.nearest import SampledBank
+    from vmmoe_jax.inference.bundle import Bundle, write_bundle
+    from vmmoe_jax.inference.stored import host_weights, stored_model
+
+    if isinstance(stored := stored_model(local_path(run)), Bundle):
+        raise UserError(f"{run} is a bundle already")
+    sample = SampledBank.of(stored.dataset(None if data is None else local_path(data)), bank) if bank else None
+    model = stored.model()
+    return write_bundle(model, host_weights(model), local_path(out), bank=sample).summary()
+
+
+def decode(vectors: PathLike, *, like: PathLike | None = None, data: PathLike | None = None, **options: Any) -> Result:
+    """A .npy file as text, or a folder from `evaluate(save_vectors=)` as text and its scores."""
+    if not (path := local_path(vectors)).exists():
+        raise UserError(f"{vectors} does not exist")
+    from vmmoe_jax.evaluation import pipeline
+
+    like, data = (None if each is None else local_path(each) for each in (like, data))
+    return _whole((pipeline.decode_folder if path.is_dir() else pipeline.decode_file)(path, like, data, **options))
+
+
+def train_decoder(data: PathLike, out: PathLike, *, overrides: Overrides = ()) -> Result:
+    config = DecoderConfig.from_flat(parse_overrides(overrides, example="steps=500"))
+    with needs_extra("decode"):
+        from vmmoe_jax.decoders.training import train_decoder
+    return train_decoder(config, local_path(data), local_path(out))
+
+
+def inspect(path: PathLike) -> Result:
+    """Describes a data set, a run or a bundle. Checks the files of a data set or a bundle."""
+    from vmmoe_jax.inference.stored import holds_model, stored_model
+
+    if holds_model(folder := local_path(path)):
+        summary = stored_model(folder).summary()
+        return {"kind": "run" if "run" in summary else "bundle"} | summary
+    dataset = _dataset(folder)
+    dataset.verify()
+    return {"kind": "data"} | dataset.summary()
+
+
+def search(data: Data, query: str, *, k: int = 10, encoder: str | None = None) -> Result:
+    from data_prep.search import check_query, nearest_concepts
+    from vmmoe_jax.inference.encoders import encoder_for
+
+    check_query(query, k)
+    dataset = _dataset(data)
+    return {"query": query, "concepts": nearest_concepts(dataset, encoder_for(dataset.space, encoder), query, k)}
+
+
+def plan(config: PathLike | Mapping[str, Any], target: str, *, overrides: Overrides = (), width: int = 768) -> Result:
+    """Sizes a run for hardware that is not at hand. `width` is the vectors'."""
+    if width < 1:
+        raise UserError(f"--width must be 1 or more, not {width}")
+    settings = load_config(config, overrides)
+    from vmmoe_jax.training.plan import plan
+
+    return plan(settings, target, vector_width=width)
+
+
+def _dataset(data: Data) -> "Dataset":
+    from data_prep.dataset import Dataset
+
+    return data if isinstance(data, Dataset) else Dataset(local_path(data))
+
+
+def _whole(result: Result) -> Result:
+    if "error" in result:
+        raise Incomplete(result)
+    return result
+
+
+def _request(
+    sources: Any, out: Path | None, encoder: Any, like: Any, max_tokens: int | None, *limits: Any
+) -> "tuple[list[Any], Space | None]":
+    """The checked sources, and the space of `like`, or else of the data set, unless the options describe one."""
+    with needs_extra("prep"):
+        from data_prep.manifest import MANIFEST, Manifest
+        from data_prep.prepare import check_request
+        from data_prep.sources import sources_of
+        from data_prep.sources.vectors import VectorSource
+
+    listed, space = sources_of(sources), getattr(like, "space", None)
+    check_request(listed, out, *limits)
+    if isinstance(like, str | os.PathLike):
+        from vmmoe_jax.inference.stored import stored_space
+
+        space = stored_space(local_path(like))
+    if space and max_tokens not in (None, space.max_tokens):
+        raise UserError(f"{like} has a budget of {space.max_tokens} tokens: leave out --max-tokens")
+    if not space and out and (out / MANIFEST).is_file() and encoder is None and max_tokens is None:
+        space = Manifest.read(out).space
+    if not (space or encoder) and any(isinstance(source, VectorSource) for source in listed):
+        raise UserError("name the encoder that made the vectors, with --encoder or --like")
+    return listed, space

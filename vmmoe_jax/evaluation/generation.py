@@ -1,0 +1,150 @@
+"""The `generation` part of an evaluation: the closed loop, samples against the mean, and the way to an ending."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Float32
+
+from data_prep.dataset import Dataset
+from data_prep.splits import Split
+from vmmoe_jax.evaluation.judge import CRITERIA, Judge, prompts_for
+from vmmoe_jax.evaluation.middles import OPENINGS, STATES, MarkovBridge, Middles, Spans
+from vmmoe_jax.evaluation.pool import Pool, borrowing_pool, domain_pool, domain_rng
+from vmmoe_jax.evaluation.report.tables import MODES
+from vmmoe_jax.evaluation.rollouts import OPENING, Rollouts, Snap, Steps
+from vmmoe_jax.evaluation.sample import CONTEXT_CONCEPTS
+from vmmoe_jax.evaluation.text_scores import RoundTrip
+from vmmoe_jax.inference.model import Model
+from vmmoe_jax.inference.options import Sampling
+from vmmoe_jax.metrics import cosine, unit
+
+log = logging.getLogger(__name__)
+
+_POSITIONS, _SPANS = 4, 8  # for each rollout: to look one step ahead, and to go to an ending
+DRAWS = 8
+_CONTEXT = 32
+
+
+@dataclass(frozen=True)
+class GenerationEvaluator:
+    dataset: Dataset
+    split: Split = Split.VALIDATION
+    rollouts: int = 32  # for each domain
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    decoder: RoundTrip | None = None  # without one, outputs are snapped to training concepts
+    judge: Callable[[], Judge] | None = None
+    judge_samples: int = 0  # for each line of a domain's table
+
+    def run(self, models: Mapping[str, Model]) -> dict[str, Any]:
+        domains = {name: figures for name in self.dataset.domains if (figures := self._of_domain(models, name))}
+        return {"sampling": dataclasses.asdict(self.sampling), "decoded": bool(self.decoder), "domains": domains}
+
+    def _of_domain(self, models: Mapping[str, Model], domain: str) -> dict[str, Any] | None:
+        seed, most = 0, _SPANS * self.rollouts  # the same openings, whatever the samples' seed
+        pool = domain_pool(self.dataset, self.split, domain, seed)
+        training = borrowing_pool(self.dataset, Split.TRAIN, domain, seed)
+        tuning = borrowing_pool(self.dataset, Split.VALIDATION, domain, seed)
+        if not (pool and training and tuning):
+            return None
+        if not (rollouts := Rollouts(pool, training, self.rollouts, domain_rng(seed, domain, "rollouts"))):
+            return None
+        log.info("%r: generating from %d openings", domain, len(rollouts))
+        round_trip = self.decoder or self._retrieval(training)
+        chains, middles = [MarkovBridge(training, states) for states in STATES], []
+        for opening in OPENINGS:
+            spans, tuned = (Spans(part, opening, most, domain_rng(seed, domain, "spans")) for part in (pool, tuning))
+            middles += [Middles(spans, tuned, training, chains)] if spans else []
+        positions = domain_rng(seed, domain, "draws").permutation(pool.positions)[: _POSITIONS * self.rollouts]
+
+        def snap(vectors: np.ndarray) -> np.ndarray:
+            return round_trip(vectors)[1]
+
+        def line(outputs: Steps, counted: np.ndarray, *, real: bool = False) -> dict[str, Any]:
+            coherence = self._coherence(rollouts, outputs, counted, None if real else round_trip)
+            return rollouts.measure(outputs, counted) | {"coherence": coherence}
+
+        def of_model(model: Model) -> dict[str, Any]:
+            tag, heads = domain if domain in model.domains else None, {}
+            figures: dict[str, Any] = {}
+            if model.config.sample_head:
+                heads["sample"] = self.sampling
+                figures["one_step"] = one_step(model, tag, pool, positions, self.sampling, snap)
+            heads["mean"] = dataclasses.replace(self.sampling, temperature=0)
+            figures["closed_loop"] = {
+                head: {mode: line(*rollouts.made(mode, model, tag, sampling, snap)) for mode in MODES}
+                for head, sampling in heads.items()
+            }
+            if model.config.endings:
+                figures["middles"] = [part.measure(model, tag, np.random.default_rng(seed)) for part in middles]
+            return figures
+
+        return {
+            "rollouts": len(rollouts),
+            "real": line(rollouts.real, rollouts.within, real=True),
+            "models": {name: of_model(model) for name, model in models.items()},
+        }
+
+    def _retrieval(self, training: Pool) -> RoundTrip:
+        keys, ids = unit(training.vectors), training.ids
+
+        def round_trip(vectors: np.ndarray) -> tuple[list[str], np.ndarray]:
+            rows = (vectors @ keys.T).argmax(1)
+            return self.dataset.texts(ids[rows]) if self.judge else [], training.vectors[rows]
+
+        return round_trip
+
+    def _coherence(
+        self, rollouts: Rollouts, outputs: Steps, counted: np.ndarray, round_trip: RoundTrip | None
+    ) -> float | None:
+        """The judge's mean rating of one step in each of a few rollouts, after the steps before it."""
+        if not self.judge:
+            return None
+        rng, prompts = np.random.default_rng(self.sampling.seed), []
+        for ids, steps, length in list(zip(rollouts.ids, outputs, counted.sum(1), strict=True))[: self.judge_samples]:
+            stop = 1 + int(rng.random() * length)
+            made = round_trip(steps[:stop][-CONTEXT_CONCEPTS - 1 :])[0] if round_trip else []
+            *context, last = [*self.dataset.texts(ids[: OPENING + (0 if round_trip else stop)]), *made]
+            prompts.append(
+                dict(zip(CRITERIA, prompts_for(context[-CONTEXT_CONCEPTS:], last), strict=True))["coherence"]
+            )
+        ratings = self.judge().rate(prompts)
+        return None if np.isnan(ratings).all() else float(np.nanmean(ratings))
+
+
+def energy_score(
+    draws: Float32[np.ndarray, "n draws width"], truth: Float32[np.ndarray, "n width"]
+) -> Float[np.ndarray, " n"]:
+    """`E|X - y| - E|X - X'| / 2`, without bias. Lower is better, and only the true distribution gives the least."""
+    count = draws.shape[1]
+    apart = np.linalg.norm(draws[:, :, None] - draws[:, None], axis=-1).sum((1, 2)) / max(count * (count - 1), 1)
+    return np.linalg.norm(draws - truth[:, None], axis=-1).mean(1) - apart / 2
+
+
+def one_step(
+    model: Model, domain: str | None, pool: Pool, rows: np.ndarray, sampling: Sampling, snap: Snap
+) -> dict[str, Any]:
+    firsts = np.maximum(pool.bounds[pool.document[rows]], rows + 1 - _CONTEXT)
+    contexts = [pool.vectors[first : row + 1] for first, row in zip(firsts, rows, strict=True)]
+    reading = model.read_documents(contexts, domain=domain, keep=("sample", "expected"))
+    lasts, truth = np.cumsum(rows + 1 - firsts) - 1, pool.vectors[rows + 1]
+    condition = jax.tree.map(lambda part: part[lasts], reading.details["sample"])
+    heads = {
+        "sample": model.draws(condition, Sampling(sampling.temperature, sampling.guidance, DRAWS, sampling.seed)),
+        "mean": reading.predictions[lasts, None],
+        "unstretched_mean": reading.details["expected"][lasts, None],
+        "real": truth[:, None],
+    }
+    figures: dict[str, Any] = {"positions": len(rows)}
+    for name, draws in heads.items():
+        again = snap(draws[:, 0])
+        figures[name] = {
+            "energy_score": float(energy_score(draws, truth).mean()),
+            "round_trip_to_itself": float(cosine(again, draws[:, 0]).mean()),
+            "round_trip_to_truth": float(cosine(again, truth).mean()),
+        }
+    return figures

@@ -1,0 +1,131 @@
+"""Runs models and baselines over one domain, and keeps what each achieved at every position."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Float32, Int, UInt64
+
+from data_prep.dataset import Dataset
+from data_prep.errors import UserError
+from data_prep.space import Space
+from data_prep.splits import Split
+from vmmoe_jax.config import ModelConfig
+from vmmoe_jax.evaluation.baselines import Baselines, Choices, TrainingSplit, sample_moments
+from vmmoe_jax.evaluation.pool import Pool, borrowing_pool, documents_of, domain_pool, domain_rng
+from vmmoe_jax.evaluation.ranking import Figures, Scorer, closeness, ranking
+from vmmoe_jax.evaluation.sample import Position, positions_at
+
+log = logging.getLogger(__name__)
+
+
+class Reading(Protocol):
+    @property
+    def predictions(self) -> Float32[np.ndarray, "rows width"]: ...
+    @property
+    def queries(self) -> Any: ...
+    @property
+    def expert_usage(self) -> Int[np.ndarray, "documents layers experts"]: ...
+
+
+class Evaluable(Protocol):
+    """What evaluation needs of `vmmoe_jax.inference.model.Model`."""
+
+    @property
+    def space(self) -> Space: ...
+    @property
+    def domains(self) -> tuple[str, ...]: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def config(self) -> ModelConfig: ...
+    def read_documents(
+        self, documents: Sequence[np.ndarray], *, domain: str | None = None, roles: Sequence[np.ndarray] | None = None
+    ) -> Reading: ...
+    def scorer(self, candidates: Float32[np.ndarray, "candidates width"], /) -> Scorer: ...
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    figures: Figures
+    expert_usage: Int[np.ndarray, "documents layers experts"]
+    clusters: list[int]  # by expert
+    sampled_predictions: Float32[np.ndarray, "sampled width"]
+
+
+@dataclass(frozen=True)
+class DomainResult:
+    """Positions run through the documents in order: a document has one for each concept after its first."""
+
+    starts: Int[np.ndarray, " documents"]
+    lengths: Int[np.ndarray, " documents"]
+    pool_size: int
+    target_hashes: UInt64[np.ndarray, " positions"]
+    target_already_read: Bool[np.ndarray, " positions"]
+    models: dict[str, ModelResult]
+    baselines: dict[str, Figures]
+    choices: Choices
+    sampled: list[tuple[float, Position]]  # each with its lot: the lowest of all domains make the sample
+
+
+def measure_domain(
+    models: Mapping[str, Evaluable], dataset: Dataset, domain: str, *, split: Split, seed: int, samples: int
+) -> DomainResult | None:
+    """None if the split has too little of the domain to make a pool."""
+    pool = domain_pool(dataset, split, domain, seed)
+    if pool is None:
+        return None
+    log.info("%r: ranking %d positions among %d texts", domain, len(pool.positions), len(pool.candidates))
+    lots = domain_rng(seed, domain, "sample").random(len(pool.positions))
+    drawn = np.argsort(lots)[:samples]
+    rows = pool.positions[drawn]
+    results = {name: measure_model(name, model, dataset, domain, pool, rows) for name, model in models.items()}
+    predictions = [result.sampled_predictions for result in results.values()]
+    sampled = positions_at(rows, predictions, pool, dataset, domain) if samples else []
+    log.info("%r: tuning and measuring the baselines", domain)
+    baselines, choices = _tuned_baselines(dataset, domain, seed)
+    targets = pool.positions + 1
+    return DomainResult(
+        starts=pool.starts,
+        lengths=pool.lengths,
+        pool_size=len(pool.candidates),
+        target_hashes=pool.hashes[targets],
+        target_already_read=~np.isin(targets, pool.first_readings),
+        models=results,
+        baselines=baselines.measure(pool, choices),
+        choices=choices,
+        sampled=list(zip(lots[drawn], sampled, strict=True)),
+    )
+
+
+def measure_model(
+    name: str, model: Evaluable, dataset: Dataset, domain: str, pool: Pool, sampled: Int[np.ndarray, " n"]
+) -> ModelResult:
+    reading = model.read_documents(
+        pool.by_document(pool.vectors),
+        domain=domain if domain in model.domains else None,
+        roles=pool.by_document(dataset.roles(pool.starts, pool.lengths)),
+    )
+    rows, who = pool.positions, f"the model {name!r}"
+    figures = closeness(pool, rows, reading.predictions[rows], who=who)
+    figures |= ranking(pool, rows, reading.queries[rows], model.scorer(pool.candidates), who=who)
+    return ModelResult(
+        figures, np.asarray(reading.expert_usage), model.config.cluster_of_expert, reading.predictions[sampled]
+    )
+
+
+def _tuned_baselines(dataset: Dataset, domain: str, seed: int) -> tuple[Baselines, Choices]:
+    """Fitted on training and tuned on validation. A domain that lacks either split borrows that of all domains."""
+    index = dataset.domains.index(domain)
+    starts, lengths = documents_of(dataset, Split.TRAIN, index)
+    if not len(starts):
+        starts, lengths = documents_of(dataset, Split.TRAIN, None)
+    validation = borrowing_pool(dataset, Split.VALIDATION, domain, seed)
+    if validation is None or not len(starts):
+        lacking = "validation" if len(starts) else "training"
+        raise UserError(f"{dataset.path} has too little {lacking} text to set up the baselines: prepare more documents")
+    moments = sample_moments(dataset, starts, lengths, domain_rng(seed, domain, "fit"))
+    baselines = Baselines(TrainingSplit(dataset, starts, lengths, moments))
+    return baselines, baselines.tune(validation, domain_rng(seed, domain, "tune"))

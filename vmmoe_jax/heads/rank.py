@@ -1,0 +1,251 @@
+"""The rank head, behind `score`: retrieval by an inner product, trained with InfoNCE, and a reranker for its top few.
+
+The reranker sees how like each concept of the context a candidate is, and never what the candidate says. So it has no
+topic to memorise, and what it learns on one domain carries over to the next.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float, Int
+
+from vmmoe_jax import metrics
+from vmmoe_jax.config import Config
+from vmmoe_jax.heads import Loss, PerPosition, Targets
+from vmmoe_jax.heads.mean import Candidates, CopyPath, MeanSettings
+from vmmoe_jax.metrics import unit, weighted_sum
+from vmmoe_jax.model.layers import AttentionMask, Vectors, linear, top_k
+from vmmoe_jax.model.network import Outputs
+from vmmoe_jax.settings import Count, Positive, Share, Weight, setting
+
+# The reranker's features. docs/architecture.md lists them.
+_LAGS = (0, 1, 2)
+_DECAYS = (0.5, 0.8, 0.97)
+_FEATURES = len(_LAGS) + len(_DECAYS) + 8
+_RIDGE = 0.5  # against cosines, whose diagonal is one
+_INDUCTION_SCALE, _INDUCTION_SINK = 10.0, 20.0  # how sharply a likeness counts as a match, and the weight of none
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    scale: Positive = setting("model.rank_scale", 16.0)  # a query's length at the start: its inverse temperature
+    prior_width: Count = setting("model.prior_width", 64)
+    reranker: bool = setting("model.reranker", True)
+    reranker_width: Count = setting("model.reranker_width", 32)
+    shortlist: Count = setting("model.shortlist", 128)  # the candidates that `score` reranks
+    weight: Weight = setting("loss.rank", 3.0)
+    focus: Share = setting("loss.focus", 0.35)  # the generalised cross-entropy's q
+    rerank_weight: Weight = setting("loss.rerank", 1.0)
+    hard_negatives: Count = setting("loss.hard_negatives", 12)  # from the window, and as many from the pool
+    # The logarithm of how many concepts of a real bank each of the pool's stands for, in the reranker's loss.
+    pool_offset: Weight = setting("loss.pool_offset", 2.0)
+
+
+class RerankerQuery(NamedTuple):
+    mixes: Float[Array, "... mixes keys"]  # of a candidate's cosines to the context
+    visible: Bool[Array, "... keys"]
+    modulation: Float[Array, "... n"]  # from the backbone: a bias for the hidden layer, and a slope for each feature
+
+
+class Query(NamedTuple):
+    """What scoring needs to know of a position, beside its window's vectors."""
+
+    own: Vectors
+    summed: Vectors  # with the mean head's. They train apart and err differently, so together they beat either
+    reranker: RerankerQuery | None
+
+
+class Shortlist(NamedTuple):
+    summed: Float[Array, "... k"]  # the first stage's logits
+    own: Float[Array, "... k"]  # the rank head's part of them
+    prior: Float[Array, "... k"]
+    cosines: Float[Array, "... k keys"]  # to the context
+
+
+class Logits(NamedTuple):
+    """Each position's target, against two sets of negatives: the window's later targets, and the row's pool."""
+
+    positive: PerPosition
+    negatives: tuple[Float[Array, "rows length _"], ...]
+    masks: tuple[Bool[Array, "rows length _"], ...]  # the negatives that count
+
+    def info_nce(self) -> PerPosition:
+        sums = [jax.nn.logsumexp(jnp.where(m, x, -1e30), axis=-1) for x, m in zip(*self[1:], strict=True)]
+        return jax.nn.logsumexp(jnp.stack([self.positive, *sums]), axis=0) - self.positive
+
+    def ranks(self) -> Int[Array, "sets rows length"]:
+        """The target's, in each set."""
+        return jnp.stack([metrics.rank(self.positive, x, mask) for x, mask in zip(*self[1:], strict=True)])
+
+
+class RankHead(nnx.Module):
+    """A candidate's logit is its cosine to a query, times the query's length, plus a prior of its own."""
+
+    Settings = RankSettings
+
+    def __init__(self, config: Config, vector_width: int, *, rngs: nnx.Rngs) -> None:
+        self.settings, self.mean_settings = settings, shared = config.read(RankSettings), config.read(MeanSettings)
+        width, self.reads_context = config.model.width, bool(shared.copy_heads or settings.reranker)
+        self.out = linear(width, vector_width, gain=0 if shared.copy_heads else 1, rngs=rngs)
+        self.copy = CopyPath(width, shared, rngs=rngs) if shared.copy_heads else None
+        self.sharpness = linear(width, 1, gain=0, rngs=rngs)
+        self.prior_hidden = linear(vector_width, settings.prior_width, rngs=rngs)
+        self.prior_out = linear(settings.prior_width, 1, gain=0, rngs=rngs)
+        self.reranker = Reranker(width, settings.reranker_width, rngs=rngs) if settings.reranker else None
+
+    def __call__(self, outputs: Outputs) -> Query:
+        hidden, gain = outputs.hidden, self.mean_settings.gain
+        direction = gain * self.out(hidden)
+        if self.copy:
+            direction += sum(self.copy(outputs)) / self.copy.heads @ outputs.context.vectors
+        length = self.settings.scale * jnp.exp(gain * self.sharpness(hidden))
+        own = (unit(direction.astype(jnp.float32)) * length).astype(hidden.dtype)
+        summed = own + self.mean_settings.vote * unit(outputs.heads["mean"])
+        return Query(own, summed, self.reranker.query(outputs) if self.reranker else None)
+
+    def candidates(self, vectors: Float[Array, "... vector_width"]) -> Candidates:
+        prior = self.prior_out(jax.nn.gelu(self.prior_hidden(vectors)))[..., 0]
+        return Candidates(unit(vectors), prior.astype(jnp.float32))
+
+    def score(
+        self, query: Query, context: Float[Array, "rows keys vector_width"], candidates: Candidates, real: Array
+    ) -> Float[Array, "rows n c"]:
+        """Retrieves a shortlist for each query with one product, and reranks it. The rest keep their order below it.
+
+        The candidates are either each row's own, or the same for all. Only the `real` ones are shortlisted.
+        """
+        first = candidates.logits(query.summed)
+        if not (self.reranker and query.reranker):
+            return first
+        size = min(self.settings.shortlist, real.shape[-1])
+        listed, chosen = jax.lax.top_k(jnp.where(real[..., None, :], first, -jnp.inf), size)
+        direction, prior = (_pick(part, chosen) if real.ndim > 1 else part[chosen] for part in candidates)
+        filled, own = listed > -jnp.inf, jnp.einsum("rnkd,rnd->rnk", direction, query.own) + prior
+        cosines = jnp.einsum("rnkd,rld->rnkl", direction, unit(context))
+        correction = self.reranker(query.reranker, Shortlist(jnp.where(filled, listed, 0), own, prior, cosines))
+        below = first + correction.min(-1, keepdims=True, where=filled, initial=jnp.inf)
+        return jnp.put_along_axis(below, chosen, listed + correction, axis=-1, inplace=False)
+
+    def loss(self, query: Query, outputs: Outputs, targets: Targets) -> Loss:
+        batch, window, settings = targets.batch, outputs.mask.same_window, self.settings
+        pool = jax.tree.map(lambda pools: pools[batch.pool], self.candidates(targets.negatives))
+        candidates = self.candidates(targets.vectors), pool
+
+        # As in evaluation, neither a repeat of the target nor a concept that the window has read is a negative.
+        repeats = batch.target_hash[..., None] == batch.target_hash[:, None]
+        in_pool = batch.target_hash[..., None] == batch.negative_hash[batch.pool][:, None]
+        if not targets.training:  # the split is small, so its pools often hold the window's earlier targets
+            in_pool = jnp.tril(window).astype(jnp.float32) @ in_pool.astype(jnp.float32) > 0
+
+        def logits(queries: Vectors) -> Logits:
+            near, far = (each.logits(queries) for each in candidates)
+            positive = jnp.where(jnp.eye(near.shape[-1], dtype=bool), near, 0).sum(-1)
+            return Logits(positive, (near, far), (jnp.triu(window) & ~repeats, ~in_pool))
+
+        own, summed = logits(query.own), logits(query.summed)
+        cross_entropy, rank = own.info_nce(), summed.ranks().sum(0) - 1
+        # Generalised cross-entropy, (1 - p^q) / q. A target that nothing could have foreseen pulls less, so the head
+        # puts likely ones first and does not hedge.
+        rank_loss = -jnp.expm1(-settings.focus * cross_entropy) / settings.focus if settings.focus else cross_entropy
+        terms, logged = [(settings.weight, rank_loss)], {"rank_loss": rank_loss, "cross_entropy": cross_entropy}
+
+        if self.reranker:
+            before, after = self._rerank_hardest(query, outputs, candidates, summed, own)
+            # A target that retrieval missed would stand out by its low logit, and one already read by being a repeat.
+            retrieved = before.ranks().max(0) <= settings.hard_negatives
+            is_new = ~(jnp.tril(window, -1) & repeats).any(-1)
+            offset = after._replace(negatives=(after.negatives[0], after.negatives[1] + settings.pool_offset))
+            logged["rerank_loss"] = jnp.where(retrieved & is_new, offset.info_nce(), 0)
+            terms.append((settings.rerank_weight, logged["rerank_loss"]))
+            rank += retrieved * (after.ranks() - before.ranks()).sum(0)
+        return weighted_sum(*terms), logged | ({} if targets.training else {"mrr": 1 / rank})
+
+    def _rerank_hardest(
+        self, query: Query, outputs: Outputs, candidates: tuple[Candidates, Candidates], summed: Logits, own: Logits
+    ) -> tuple[Logits, Logits]:
+        """The target against its hardest negatives of each set, before and after reranking."""
+        count, context = self.settings.hard_negatives, unit(outputs.context.vectors)
+
+        def rerank(part: int, chosen: Int[Array, "rows length k"]) -> tuple[Array, Array]:
+            assert self.reranker and query.reranker
+            first, own_part = (jnp.take_along_axis(each.negatives[part], chosen, -1) for each in (summed, own))
+            direction, prior = candidates[part]
+            shortlist = Shortlist(first, own_part, _pick(prior, chosen), _pick(direction @ context.mT, chosen))
+            return first, jax.lax.stop_gradient(first) + self.reranker(query.reranker, shortlist)
+
+        near, far = (jnp.where(mask, x, -jnp.inf) for x, mask in zip(summed.negatives, summed.masks, strict=True))
+        target = jnp.broadcast_to(jnp.arange(near.shape[-1])[:, None], (*near.shape[:2], 1))
+        near_list, far_list = jnp.concatenate([target, top_k(near, count)], -1), _approximate_top_k(far, count)
+        near_mask = jnp.arange(count) < summed.masks[0].sum(-1, keepdims=True)
+        masks = near_mask, jnp.take_along_axis(summed.masks[1], far_list, -1)
+        before, after = (
+            Logits(ours[..., 0], (ours[..., 1:], theirs), masks)
+            for ours, theirs in zip(rerank(0, near_list), rerank(1, far_list), strict=True)
+        )
+        return before, after
+
+
+class Reranker(nnx.Module):
+    """It reads the backbone and the first stage, and sends neither a gradient."""
+
+    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
+        self.modulation = linear(width, hidden + _FEATURES, gain=0, rngs=rngs)
+        self.modulation_bias = nnx.Param(jnp.pad(rngs.params.uniform((hidden,), minval=-1), (0, _FEATURES)))
+        self.features = linear(_FEATURES, hidden, rngs=rngs)
+        self.out = linear(hidden, 1, gain=0, rngs=rngs)
+
+    def query(self, outputs: Outputs) -> RerankerQuery:
+        modulation = self.modulation_bias[...] + 0.1 * self.modulation(jax.lax.stop_gradient(outputs.hidden))
+        with jax.default_matmul_precision("highest"):  # a repetitive window's cosines nearly cancel
+            mixes = _mixes(unit(jax.lax.stop_gradient(outputs.context.vectors)), outputs.mask)
+        return RerankerQuery(mixes, outputs.mask.visible, modulation)
+
+    def __call__(self, query: RerankerQuery, shortlist: Shortlist) -> Float[Array, "... k"]:
+        """What to add to the first stage's logits."""
+        summed, own, prior, cosines = jax.lax.stop_gradient(shortlist)
+        closest = jnp.where(query.visible[..., None, :], cosines, -1).max(-1, keepdims=True)
+        mixed = jnp.concatenate([cosines @ query.mixes.mT, closest], axis=-1)
+        # Scaled so that each varies by about one over a shortlist.
+        logits = jnp.stack([summed / 5 - 2, (summed - own) / 3 - 1, prior], axis=-1)
+        features = jnp.concatenate([6 * mixed - 1, logits], axis=-1)
+        bias, slopes = jnp.split(query.modulation[..., None, :], [self.features.out_features], axis=-1)
+        return 4 * (self.out(jax.nn.gelu(self.features(features) + bias))[..., 0] + (slopes * features).sum(-1))
+
+
+def _mixes(context: Float[Array, "rows keys vector_width"], mask: AttentionMask) -> Array:
+    """`[rows, length, mixes, keys]`: the weights over the context that turn a candidate's cosines into features."""
+    gram = jnp.einsum("rkd,rld->rkl", context, context, preferred_element_type=jnp.float32) * mask.same_window
+    earlier = mask.visible & ~mask.is_ending
+    lags = [1.0 * (earlier & (mask.distance == lag)) for lag in _LAGS]
+    averages = [jnp.where(mask.visible, decay**mask.distance, 0) for decay in _DECAYS]
+    averages.append(_distinctive(averages[0], gram, mask.visible))
+    averages = [mix * jax.lax.rsqrt(jax.nn.relu((mix @ gram * mix).sum(-1, keepdims=True)) + 1e-6) for mix in averages]
+    # Induction: where the window has said much the same as now, what followed then is likely again.
+    matches = jnp.where(earlier & (mask.distance > 0), jnp.exp(_INDUCTION_SCALE * lags[0] @ gram), 0)
+    matches /= matches.sum(-1, keepdims=True) + _INDUCTION_SINK
+    return jnp.stack([*lags, 1.0 * mask.is_first, *averages, matches, jnp.roll(matches, 1, axis=-1)], axis=2)
+
+
+def _distinctive(recent: Float[Array, "rows length keys"], gram: Array, visible: Array) -> Array:
+    """The direction that tells the `recent` concepts from the rest of the context, by ridge regression.
+
+    The Cholesky factor of a window's start is the start of the window's factor, so one serves every position.
+    """
+    factor = jnp.linalg.cholesky(gram + _RIDGE * jnp.eye(gram.shape[-1]))
+    halfway = solve_triangular(factor, recent.mT, lower=True) * visible.mT
+    return solve_triangular(factor, halfway, lower=True, trans="T").mT * visible
+
+
+def _approximate_top_k(values: Float[Array, "... n"], k: int) -> Int[Array, "... k"]:
+    """In one pass: the largest of every `k`th value, from each of the first `k`."""
+    padded = jnp.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, -values.shape[-1] % k)], constant_values=-jnp.inf)
+    return (padded.reshape(*values.shape[:-1], -1, k).argmax(-2) * k + jnp.arange(k)).clip(max=values.shape[-1] - 1)
+
+
+def _pick(table: Float[Array, "rows n ..."], chosen: Int[Array, "rows length k"]) -> Float[Array, "rows length k ..."]:
+    """From each row's own table."""
+    return jax.vmap(lambda entries, indices: entries[indices])(table, chosen)

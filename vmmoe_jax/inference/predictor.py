@@ -1,0 +1,196 @@
+"""A trained network on one device, reading documents of any length. NumPy in, NumPy out."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int
+
+from vmmoe_jax import prng
+from vmmoe_jax.inference.options import Sampling
+from vmmoe_jax.model.definition import StoredModel
+from vmmoe_jax.model.inputs import NO_DOMAIN, Inputs, Window, pack
+from vmmoe_jax.model.network import Network
+
+_POSITIONS_A_CALL = 2048
+_QUERIES_A_CALL = 64
+_SCORES_A_CALL = 2**25
+_SAMPLES_A_CALL = 1024
+
+Samples = Float32[np.ndarray, "n drafts width"]
+
+
+@dataclass(frozen=True)
+class Queries:
+    """All that scoring needs to know of some positions. Indexing picks positions."""
+
+    query: Any  # the scoring head's outputs: a position to a row, with a length of one
+    window: Int[np.ndarray, " n"]  # each one's place in `contexts`
+    contexts: Float32[np.ndarray, "windows keys width"]
+
+    def __getitem__(self, index: Any) -> "Queries":
+        return Queries(jax.tree.map(lambda array: array[index], self.query), self.window[index], self.contexts)
+
+
+Scorer = Callable[[Queries], Float32[np.ndarray, "n candidates"]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The documents' concepts, end to end. Row `t` is about the concept after concept `t`."""
+
+    predictions: Float32[np.ndarray, "concepts width"]
+    expert_usage: Float32[np.ndarray, "documents layers experts"]  # concepts routed to each
+    details: dict[str, Any]  # what `read` was asked to keep
+
+    @property
+    def queries(self) -> Queries:
+        """For a `Scorer`."""
+        return self.details["query"]
+
+
+class Predictor:
+    def __init__(self, stored: StoredModel) -> None:
+        self.window, self.stride = stored.longest_window, max(stored.longest_window // 2, 1)
+        self.config, self.model_def, self.weights = stored.config.model, stored.model_def, stored.weights()
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    def run(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """`function(network, *arguments)`, compiled when first met with `jax.jit`'s `options`."""
+        if function not in self._compiled:
+            merge = self.model_def.merge
+            self._compiled[function] = jax.jit(lambda weights, *rest: function(merge(weights), *rest), **options)
+        return self._compiled[function](self.weights, *arguments)
+
+    def read(
+        self,
+        documents: Sequence[np.ndarray],
+        roles: np.ndarray,
+        *,
+        domain: int = NO_DOMAIN,
+        keep: Sequence[str] = ("query",),
+    ) -> Reading:
+        """`keep` names fields of the network's `Outputs`, or heads, or `query` for the head that scores."""
+        config, vectors = self.config, np.concatenate(documents, dtype=np.float32)
+        sizes = [len(document) for document in documents]
+        owner = np.repeat(np.arange(len(sizes)), sizes)
+        usage, kept = np.zeros((len(sizes), config.layers, config.experts), np.float32), None
+
+        length = bucket(min(max(sizes), self.window))
+        layout = _fill_rows(self._windows(sizes, domain), length)
+        rows_a_call = min(bucket(len(layout), least=1), max(_POSITIONS_A_CALL // length, 1))
+        layout += [[]] * (-len(layout) % rows_a_call)
+        done, contexts, window = -1, [], np.empty(len(vectors), int)
+        for first in range(0, len(layout), rows_a_call):
+            inputs, index = pack(layout[first : first + rows_a_call], vectors, roles, length=length)
+            wanted, routed, context = jax.device_get(self.run(_read, inputs, tuple(keep), static_argnums=2))
+            kept = kept or jax.tree.map(lambda part: np.empty((len(vectors), *part.shape[2:]), part.dtype), wanted)
+            # Windows overlap. A concept is taken from the first that holds it, where it has the most context.
+            concepts, firsts = np.unique(np.where(inputs.real & (index > done), index, -1), return_index=True)
+            concepts, places = concepts[concepts >= 0], np.unravel_index(firsts[concepts >= 0], index.shape)
+            for whole, part in zip(jax.tree.leaves(kept), jax.tree.leaves(wanted), strict=True):
+                whole[concepts] = part[places]
+            np.add.at(usage, owner[concepts], routed[places])
+            done, window[concepts] = concepts[-1], first + places[0]
+            contexts += [context] if "query" in keep else []
+        assert kept
+        if contexts:
+            kept["query"] = Queries(
+                jax.tree.map(lambda part: part[:, None], kept["query"]), window, np.concatenate(contexts)
+            )
+        return Reading(kept.pop("predictions"), usage, kept)
+
+    def scorer(self, candidates: Float[np.ndarray, "candidates width"]) -> Scorer:
+        count, size = len(candidates), bucket(len(candidates))
+        prepared = self.run(_candidates, padded(candidates.astype(np.float32), size))
+        real = jax.device_put(np.arange(size) < count)
+
+        def score(queries: Queries) -> np.ndarray:
+            scores = np.empty((len(queries.window), count), np.float32)
+            block = min(bucket(len(scores), least=1), _QUERIES_A_CALL, max(_SCORES_A_CALL // size, 1))
+            for first in range(0, len(scores), block):
+                part, out = queries[first : first + block], scores[first : first + block]
+                query, window = jax.tree.map(lambda array: padded(array, block), (part.query, part.window))
+                scored = self.run(_score, query, part.contexts[window], prepared, real)
+                out[:] = np.asarray(scored)[: len(out), 0, :count]
+            return scores
+
+        return score
+
+    def sample(self, condition: Any, sampling: Sampling, turn: int) -> tuple[Samples, Samples]:
+        """At the space's typical norm, and as the head gave them: shorter, by what it leaves undecided.
+
+        The conditions are the sample head's outputs, with a length of one. Each `turn` has its own noise.
+        """
+        seeds, guidance = np.array([sampling.seed, turn], np.uint32), sampling.guidance
+        arguments = condition, seeds, float(sampling.temperature), None if guidance == 1 else guidance, sampling.drafts
+        return jax.device_get(self.run(_sample, *arguments, static_argnums=5))
+
+    def sample_many(self, conditions: Any, sampling: Sampling) -> Samples:
+        """For any number of a `Reading`'s positions, a block at a time."""
+        count, parts = len(jax.tree.leaves(conditions)[0]), []
+        block = min(bucket(count, least=1), _SAMPLES_A_CALL // sampling.drafts)
+        for turn, first in enumerate(range(0, count, block)):
+            part = jax.tree.map(lambda array, at=first: padded(array[at : at + block], block)[:, None], conditions)
+            parts.append(self.sample(part, sampling, turn)[0])
+        return np.concatenate(parts)[:count]
+
+    def _windows(self, sizes: Sequence[int], domain: int) -> Iterator[Window]:
+        """A long document is read through a window that slides by half its length."""
+        start = 0
+        for size in sizes:
+            for offset in range(0, max(size - self.window + self.stride, 1), self.stride):
+                yield Window(start + offset, min(self.window, size - offset), domain)
+            start += size
+
+
+def bucket(size: int, *, least: int = 32) -> int:
+    """The next power of two, so that few shapes are ever compiled."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def padded(array: np.ndarray | jax.Array, size: int) -> np.ndarray:
+    return np.pad(array, [(0, size - len(array)), *[(0, 0)] * (array.ndim - 1)])
+
+
+def scoring_head(heads: Container[str]) -> str:
+    return "rank" if "rank" in heads else "mean"
+
+
+def _read(network: Network, inputs: Inputs, keep: tuple[str, ...]) -> tuple[dict[str, Any], Array, Array | None]:
+    """The compiler drops the work on whatever is not kept."""
+    outputs, _ = network(inputs)
+    named = outputs.heads | outputs._asdict() | {"query": outputs.heads[scoring_head(outputs.heads)]}
+    context = outputs.context.vectors if "query" in keep else None
+    return {name: named[name] for name in ("predictions", *keep)}, outputs.routing.usage, context
+
+
+def _candidates(network: Network, vectors: Array) -> Any:
+    return network.heads[scoring_head(network.heads)].candidates(network.normaliser(vectors))
+
+
+def _score(network: Network, *arguments: Any) -> Array:
+    return network.heads[scoring_head(network.heads)].score(*arguments)
+
+
+def _sample(
+    network: Network, condition: Any, seeds: Array, temperature: Array, guidance: Array | None, drafts: int
+) -> tuple[Array, Array]:
+    shape = len(jax.tree.leaves(condition)[0]), drafts, network.concept.in_features
+    noise = temperature * jax.random.normal(prng.key(*seeds), shape)
+    samples = network.normaliser.undo(network.heads["sample"].sample(condition, noise, guidance))
+    return network.normaliser.stretch(samples), samples
+
+
+def _fill_rows(windows: Iterator[Window], length: int) -> list[list[Window]]:
+    layout: list[list[Window]] = []
+    room = 0
+    for window in windows:
+        if window.length > room:
+            layout.append([])
+            room = length
+        layout[-1].append(window)
+        room -= window.length
+    return layout

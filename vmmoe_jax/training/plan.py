@@ -1,0 +1,137 @@
+"""What a run would cost on hardware that is not at hand."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh
+
+from data_prep.errors import UserError
+from vmmoe_jax import prng
+from vmmoe_jax.config import Config, Platform
+from vmmoe_jax.kernels.dispatch import receive_capacity
+from vmmoe_jax.training.hardware import ACCELERATORS, Accelerator
+from vmmoe_jax.training.sharding import AUTO, AXES, mesh_shape
+from vmmoe_jax.training.step import NextConceptTask
+
+_USABLE = 0.75  # of a device's memory: what JAX reserves on a GPU, and a margin for the estimate on a TPU
+
+
+def plan(config: Config, target: str, *, vector_width: int) -> dict[str, Any]:
+    accelerator, devices = _parse_target(target)
+    task = abstract_task(config, accelerator.platform, devices, vector_width=vector_width)
+    platform = "cuda" if accelerator.platform == "gpu" else accelerator.platform
+    # The program is thrown away, so it need not be one that later releases of JAX promise to read.
+    unstable = [jax.export.DisabledSafetyCheck.custom_call("ragged_all_to_all")]
+    lower = jax.export.export(task.train_step, platforms=[platform], disabled_checks=unstable)
+    exported = lower(task.state_shapes, task.batch_shapes, np.uint32(0))
+    model, concepts = task.model_def, config.train.rows * config.train.row_length
+    memory, flops = memory_per_device(task), model.flops_per_concept() * concepts
+    return {
+        "target": target,
+        "lowered_for": exported.platforms[0],
+        "devices": exported.nr_devices,
+        "mesh": dict(task.mesh.shape),
+        "parameters": {"total": model.parameters(), "active": model.active_parameters()},
+        "concepts_per_step": concepts,
+        "flops_per_step": flops,
+        "seconds_per_step_at_peak": flops / (accelerator.peak_flops * devices),
+        "checkpoint_bytes": _bytes(task.state_shapes),
+        "collective_bytes_per_device": collective_bytes(task),
+        "memory_per_device": memory | {"total": sum(memory.values()), "usable": int(_USABLE * accelerator.memory)},
+        "fits": sum(memory.values()) <= _USABLE * accelerator.memory,
+    }
+
+
+def abstract_task(config: Config, platform: Platform, devices: int, *, vector_width: int) -> NextConceptTask:
+    mesh = AbstractMesh(mesh_shape(config, devices), AXES, AUTO)
+    return NextConceptTask(config, mesh, platform, vector_width=vector_width)
+
+
+def memory_per_device(task: NextConceptTask) -> dict[str, int]:
+    """Bytes. Activations are all that the backward pass asks to have kept, before the compiler fuses any away."""
+    config, state = task.config, task.state_shapes
+    period = len(config.model.mixers)
+
+    def heads_and_layer(*, remat: bool) -> tuple[int, int]:
+        """From two shallow models, which are much quicker to trace than a deep one."""
+        one, two = (_kept(task, layers=repeats * period, remat=remat) for repeats in (1, 2))
+        return 2 * one - two, (two - one) // period
+
+    heads, layer = heads_and_layer(remat=config.train.remat)
+    activations = heads + config.model.layers * layer
+    if config.train.remat:  # one layer at a time is worked out again in full
+        activations += heads_and_layer(remat=False)[1]
+    peers = task.mesh.shape["expert"]
+    capacity = receive_capacity(_local_concepts(task), config.model.active_experts, config.model.experts, peers)
+    row = 4 * config.model.width + 6 * config.model.expert_width  # through an expert and back, in the worst case
+    return {
+        "weights": _bytes(state.weights, per_device=True),
+        "optimizer": _bytes(state.optimizer, per_device=True),
+        "gradients": _bytes(state.weights, per_device=True) * min(config.train.accumulate, 2),
+        "batches": 2 * _bytes(task.batch_shapes, per_device=True),
+        "activations": activations,
+        "dispatch_buffers": capacity * row * _itemsize(task) if peers > 1 else 0,
+    }
+
+
+def collective_bytes(task: NextConceptTask) -> dict[str, int]:
+    """What one device sends in a step, by ring algorithms and under balanced routing."""
+    config, experts = task.config, task.model_def.expert_parameters()
+    data, fsdp, expert = task.mesh.shape.values()
+    others = task.model_def.parameters() - experts
+    held, forwards = experts / expert + others, 2 if config.train.remat else 1
+    choices = _local_concepts(task) * config.model.active_experts * config.model.layers
+
+    def away(parts: int) -> float:
+        return (parts - 1) / parts
+
+    numbers = {
+        "weight_gathers": forwards * held * away(fsdp),
+        "gradient_sums": held * away(fsdp) + 2 * (experts / expert * away(data) + others * away(data * expert)) / fsdp,
+        "dispatch": 2 * (forwards + 1) * choices * config.model.width * away(expert),
+    }
+    return {name: int(count * _itemsize(task) * config.train.accumulate) for name, count in numbers.items()}
+
+
+def _kept(task: NextConceptTask, *, layers: int, remat: bool) -> int:
+    config, rows = task.config, task.config.train.rows // task.config.train.accumulate
+    train = dataclasses.replace(config.train, rows=rows, accumulate=1, remat=remat, scan_layers=False)
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=layers), train=train)
+    model_def = task.model_def
+    variant = NextConceptTask(config, task.mesh, model_def.placement.platform, vector_width=model_def.vector_width)
+
+    def loss(weights: Any, batch: Any) -> Any:
+        return variant.loss(variant.model_def.merge(weights, prng.key(0)), batch, nnx.Rngs(prng.key(1)))[0]
+
+    def residuals(weights: Any, batch: Any) -> Any:
+        return jax.vjp(lambda weights: loss(weights, batch), weights)[1]
+
+    return _bytes(jax.eval_shape(residuals, variant.state_shapes.weights, variant.batch_shapes)) // task.mesh.size
+
+
+def _local_concepts(task: NextConceptTask) -> int:
+    train = task.config.train
+    return train.rows * train.row_length // (task.mesh.size * train.accumulate)
+
+
+def _itemsize(task: NextConceptTask) -> int:
+    return np.dtype(task.config.train.precision).itemsize
+
+
+def _bytes(arrays: Any, *, per_device: bool = False) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape) if per_device else leaf.shape) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(arrays)
+    )
+
+
+def _parse_target(target: str) -> tuple[Accelerator, int]:
+    name, _, count = target.lower().replace("v5litepod", "v5e").partition("-")
+    if name not in ACCELERATORS or not count.isdecimal() or not 1 <= int(count) <= 65_536:
+        raise UserError(f"a target is one of {', '.join(ACCELERATORS)} and a count, such as v6e-16, not '{target}'")
+    # These two generations are sold by the core, and a chip has two.
+    return ACCELERATORS[name], max(int(count) // 2, 1) if name in ("v4", "v5p") else int(count)
