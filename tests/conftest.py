@@ -21,6 +21,7 @@ import jax
 
 from tests.synthetic import write_dataset
 from vmmoe_jax.cli import main
+from vmmoe_jax.training.sharding import device_mesh, one_device_mesh
 
 jax.config.update("jax_num_cpu_devices", 8)  # subprocesses have one
 gc.set_threshold(100_000, 20, 100)  # tracing makes many objects, and a full collection walks all of JAX and PyTorch
@@ -38,6 +39,19 @@ def private_cache(tmp_path_factory):
         compiled = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
         patch.setenv("JAX_COMPILATION_CACHE_DIR", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(compiled)))
         jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_device_unless_asked():
+    """Eight simulated devices on two cores make a run several times as slow. A `mesh.*` size still gets them all."""
+
+    def mesh_for(config):
+        whole, sizes = device_mesh(config), (config.mesh.data, config.mesh.fsdp, config.mesh.expert)
+        return one_device_mesh() if sizes == (0, 1, 1) else whole
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vmmoe_jax.training.loop.device_mesh", mesh_for)
         yield
 
 

@@ -1,18 +1,9 @@
-"""Making runs, and what their folders hold, in forms that can be compared."""
-
-import subprocess
-import sys
+"""What runs' folders hold, in forms that can be compared."""
 
 import jax
 
 from vmmoe_jax.training.checkpoints import read_weights
 from vmmoe_jax.training.run import Run, saved_steps
-
-
-def train_on_one_device(data, out, *settings):
-    """For runs of many steps, which the eight simulated devices of the tests' own process would slow."""
-    command = [sys.executable, "-m", "vmmoe_jax", "train", "tiny", "--data", data, "--out", out, *settings]
-    subprocess.run(command, check=True, capture_output=True)
 
 
 def contents(folder):

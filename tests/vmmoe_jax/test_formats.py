@@ -81,7 +81,7 @@ def test_a_model_of_format_2_computes_what_it_did_seeded_samples_included(second
 
 
 def test_a_run_of_format_2_takes_the_steps_that_its_release_took_and_keeps_one_best(second):
-    settings, log = [*SETTINGS, *SETTINGS_2.split(), "train.steps=44", "train.scan_layers=true"], []
+    settings, log = [*SETTINGS, *SETTINGS_2.split(), "train.steps=44", "train.scan_layers=true", "mesh.fsdp=2"], []
     vmmoe_jax.train("tiny", second / "data", second / "run", overrides=settings, callbacks=[log.append])
     then = json.loads((second / "step-44.json").read_text())
     for name in ("learning_rate", "squared_loss", "rank_loss", "rerank_loss", "end_loss", "validation/cross_entropy"):

@@ -6,7 +6,6 @@ import pytest
 import vmmoe_jax
 from data_prep.errors import UserError
 from data_prep.splits import Split
-from tests.runs import train_on_one_device
 from tests.synthetic import write_dataset
 from vmmoe_jax.evaluation.generation import GenerationEvaluator
 from vmmoe_jax.metrics import cosine
@@ -28,7 +27,7 @@ def model(vmmoe, data):
     settings = "train.steps=600 train.validate_every=600 train.checkpoint_every=600 train.log_every=600"
     settings += " train.row_length=16 train.learning_rate=1e-2 train.ending_share=0.4 model.experts=1"
     settings += " model.sample_width=64"
-    train_on_one_device(data.path, run, *settings.split())
+    vmmoe("train", "tiny", "--data", data.path, "--out", run, *settings.split())
     vmmoe("export", run, "--out", bundle)
     return vmmoe_jax.load(bundle)
 

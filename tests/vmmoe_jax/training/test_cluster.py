@@ -83,6 +83,7 @@ def test_a_run_survives_a_kill_during_a_save_and_two_changes_of_topology(vmmoe, 
         *SETTINGS,
         *SMOOTH,
         "train.checkpoint_every=100",
+        "mesh.data=8",
     )
     assert_trees_close(final_weights(run), final_weights(tmp_path / "unbroken"), tolerance=2e-3)
     logs = [results(folder) for folder in (run, tmp_path / "unbroken")]

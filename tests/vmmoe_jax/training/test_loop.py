@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import vmmoe_jax
 from data_prep.files import sole_writer
 from tests.networks import LEAN
-from tests.runs import contents, final_weights, results, train_on_one_device
+from tests.runs import contents, final_weights, results
 from tests.synthetic import write_dataset
 from vmmoe_jax.training.batches import Batches
 from vmmoe_jax.training.run import Run, saved_steps
@@ -51,7 +51,7 @@ def test_the_model_learns_a_sequence_that_no_baseline_can(vmmoe, tmp_path):
     data = write_dataset(tmp_path / "data", {"sums": documents}).path
     settings = ["train.steps=400", "train.learning_rate=0.01", "train.dropout=0", "loss.rank=0.1", *LEAN]
     settings += [f"train.{interval}_every=400" for interval in ("log", "validate", "checkpoint")]
-    train_on_one_device(data, tmp_path / "run", *settings)
+    vmmoe("train", "tiny", "--data", data, "--out", tmp_path / "run", *settings)
     result = vmmoe("evaluate", tmp_path / "run", "--data", data, "--rollouts", 0)
     assert result["model"]["cosine"] > 0.85 and result["best_baseline"]["cosine"] < 0.65
 
