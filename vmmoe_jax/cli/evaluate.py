@@ -61,9 +61,9 @@ def render(result: dict[str, Any]) -> str:
         rows = [["  " * label.startswith(" ") + printable(label), *cells] for label, *cells in part.rows]
         parts += [table([part.title, *part.headings], rows), _wrapped(part.note)]
     if text := result.get("text"):
-        parts += [_contestants("as text", text, tables.TEXT_COLUMNS), _wrapped(tables.text_note(result))]
+        parts += [_systems("as text", text, tables.TEXT_COLUMNS), _wrapped(tables.text_note(result))]
     if judge := result.get("judge"):
-        parts += [_contestants("judged", judge, tables.JUDGE_COLUMNS), _wrapped(tables.judge_note(judge))]
+        parts += [_systems("judged", judge, tables.JUDGE_COLUMNS), _wrapped(tables.judge_note(judge))]
     written = {"saved_vectors": "Vectors, with corpus text", "report": "Report"}
     parts.append("\n".join(f"{what}: {result[key]}" for key, what in written.items() if key in result))
     return "\n\n".join(filter(None, parts))
@@ -89,8 +89,8 @@ def _pool_row(title: str, section: dict[str, Any]) -> list[str]:
     return [title, *counts, f"{section['targets_in_training']:.1%}"]
 
 
-def _contestants(title: str, scores: dict[str, Any], columns: dict[str, tuple[str, int]]) -> str:
-    rows = [[_label(label), *cells] for label, *cells in tables.contestant_rows(scores, columns)]
+def _systems(title: str, scores: dict[str, Any], columns: dict[str, tuple[str, int]]) -> str:
+    rows = [[_label(label), *cells] for label, *cells in tables.system_rows(scores, columns)]
     return table([title, *(heading for heading, _ in columns.values())], rows)
 
 

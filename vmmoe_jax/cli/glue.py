@@ -24,7 +24,7 @@ run = studies.run_glue
 
 
 def render(result: dict[str, Any]) -> str:
-    def contestants(scores: dict[str, Any]) -> list[Any]:
+    def systems(scores: dict[str, Any]) -> list[Any]:
         return [scores["constant"], scores["vectors"], *scores["models"].values()]
 
     rows = []
@@ -32,8 +32,8 @@ def render(result: dict[str, Any]) -> str:
         for metric in dict.fromkeys([task["metric"], *(m for m in METRICS if m in task["constant"])]):
             label = [f"{name}, {METRICS[metric]}", f"{task['train']:,}", f"{task['dev']:,}"]
             label = label if metric == task["metric"] else [f"  {METRICS[metric]}", "", ""]
-            rows.append([*label, *(f"{100 * own[metric]:.1f}" for own in contestants(task))])
-    rows.append(["average", "", "", *(f"{100 * score:.1f}" for score in contestants(result["average"]))])
+            rows.append([*label, *(f"{100 * own[metric]:.1f}" for own in systems(task))])
+    rows.append(["average", "", "", *(f"{100 * score:.1f}" for score in systems(result["average"]))])
     header = ["", "train", "dev", "constant guess", "frozen vectors", *map(printable, result["average"]["models"])]
     notes = ["Linear probes, scored on dev. The average is of each task's first line."]
     notes += [f"{task} is left out: {printable(reason)}" for task, reason in result["absent"].items()]

@@ -86,7 +86,7 @@ def _space(folder: Path) -> Space:
 
 
 def vector_files(models: int) -> list[str]:
-    """By contestant. Models are numbered, because their names need not be fit for a file."""
+    """By system. Models are numbered, because their names need not be fit for a file."""
     later = [f"predictions-{number}.npy" for number in range(2, models + 1)]
     return ["predictions.npy", *later, "references.npy", "previous.npy"]
 

@@ -26,7 +26,7 @@ PASSAGE_CHARACTERS = 1_000
 CONTINUATION_CHARACTERS = 500
 MIN_PAIRS = 10
 
-# The *entries* of a position are its contestants' texts, then these two.
+# The *entries* of a position are its systems' texts, then these two.
 TRUTH, SHUFFLED = -2, -1
 
 
@@ -101,7 +101,7 @@ def judge_scores(sample: Sample, ratings: Float[np.ndarray, "positions entries c
 
 def mean_ratings(sample: Sample, ratings: Float[np.ndarray, "positions entries criteria"]) -> dict[str, Any]:
     means = [dict(zip(CRITERIA, entry, strict=True)) for entry in np.ma.masked_invalid(ratings).mean(0).tolist()]
-    return sample.by_contestant(means[:TRUTH]) | {"truth": means[TRUTH], "shuffled": means[SHUFFLED]}
+    return sample.by_system(means[:TRUTH]) | {"truth": means[TRUTH], "shuffled": means[SHUFFLED]}
 
 
 def auc(higher: Sequence[float] | np.ndarray, lower: Sequence[float] | np.ndarray) -> float:

@@ -77,13 +77,13 @@ class Spans:
         return len(self.rows)
 
     def reciprocal_ranks(self, scores_by_step: Iterable[Float32[np.ndarray, "spans candidates"]]) -> Ranks:
-        """The given concepts are no rivals. The rest of the middle is."""
+        """The given concepts are no negatives. The rest of the middle is."""
         texts, ranks = self.pool.candidate[self.rows], []
         for step, scores in enumerate(scores_by_step):
             require_finite(scores, "a guess at a middle gave a score")
-            rivals = np.ones(scores.shape, bool)
-            np.put_along_axis(rivals, texts[:, [*range(self.opening), self.opening + step, -1]], False, axis=1)
-            ranks.append(metrics.rank(scores[np.arange(len(self)), texts[:, self.opening + step]], scores, rivals))
+            negatives = np.ones(scores.shape, bool)
+            np.put_along_axis(negatives, texts[:, [*range(self.opening), self.opening + step, -1]], False, axis=1)
+            ranks.append(metrics.rank(scores[np.arange(len(self)), texts[:, self.opening + step]], scores, negatives))
         return 1 / np.column_stack(ranks)
 
 

@@ -168,7 +168,7 @@ class TextStages:
         decoded = decode_sample(sample, self.round_trip)
         result["samples"] = [
             {"domain": position.domain, "context": position.context, "truth": position.reference}
-            | sample.by_contestant(texts)
+            | sample.by_system(texts)
             for position, *texts in zip(sample.positions, *decoded.texts, strict=True)
         ]
         if self.scored:

@@ -30,36 +30,36 @@ def closeness(
 ) -> Figures:
     """How near the predictions made at `rows` are to their targets, in the encoder's own space."""
     require_finite(predictions, f"{who} predicted a vector")
-    cosine, rival = np.empty((2, len(rows)))
+    cosine, hardest = np.empty((2, len(rows)))
     for block in blocks(len(rows)):
         targets = rows[block] + 1
         cosine[block] = metrics.cosine(predictions[block], pool.vectors[targets])
-        rival[block] = metrics.cosine(predictions[block, None], pool.candidates[pool.distractors[targets]]).max(-1)
-    return {"cosine": cosine, "margin": cosine - rival}
+        hardest[block] = metrics.cosine(predictions[block, None], pool.candidates[pool.distractors[targets]]).max(-1)
+    return {"cosine": cosine, "margin": cosine - hardest}
 
 
 def ranking(pool: Pool, rows: Int[np.ndarray, " n"], queries: Any, scorer: Scorer, *, who: str) -> Figures:
-    """Where the targets of `rows`, which ascend, come among their rivals. `queries` has an entry for each row."""
+    """Where the targets of `rows`, which ascend, come among their negatives. `queries` has an entry for each row."""
     ranks = np.empty(len(rows), np.int64)
     for block in blocks(len(rows)):
         scores = np.asarray(scorer(queries[block]))
         require_finite(scores, f"{who} gave a score")
         # A second product for the target alone would round differently, and so break ties.
         true_score = scores[np.arange(len(scores)), pool.candidate[rows[block] + 1]]
-        ranks[block] = metrics.rank(true_score, scores, _rivals(pool, rows[block]))
+        ranks[block] = metrics.rank(true_score, scores, _negatives(pool, rows[block]))
     return {name: (ranks <= k).astype(np.float64) for name, k in RECALLS.items()} | {"mrr": 1 / ranks}
 
 
-def _rivals(pool: Pool, rows: Int[np.ndarray, " n"]) -> Bool[np.ndarray, "n candidates"]:
+def _negatives(pool: Pool, rows: Int[np.ndarray, " n"]) -> Bool[np.ndarray, "n candidates"]:
     """All candidates but each row's target and the texts that its document has read so far."""
-    rivals = np.ones((len(rows), len(pool.candidates)), bool)
+    negatives = np.ones((len(rows), len(pool.candidates)), bool)
     begins = np.searchsorted(pool.first_readings, pool.bounds[pool.document[rows]])
     ends = np.searchsorted(pool.first_readings, rows, side="right")
     texts = pool.candidate[pool.first_readings]
-    for of_row, begin, end in zip(rivals, begins, ends, strict=True):
+    for of_row, begin, end in zip(negatives, begins, ends, strict=True):
         of_row[texts[begin:end]] = False
-    rivals[np.arange(len(rows)), pool.candidate[rows + 1]] = False
-    return rivals
+    negatives[np.arange(len(rows)), pool.candidate[rows + 1]] = False
+    return negatives
 
 
 def blocks(count: int) -> list[slice]:

@@ -15,7 +15,7 @@ from vmmoe_jax.evaluation.ranking import blocks
 
 CONTEXT_CONCEPTS = 8
 
-# A *contestant* is a line of the text tables: each model in turn, then these two.
+# A *system* is a line of the text tables: each model in turn, then these two.
 CEILING, FLOOR = -2, -1
 
 
@@ -25,9 +25,9 @@ class Position:
     context: list[str]  # its last few concepts
     reference: str  # the true next concept
     shuffled: str  # another concept of the domain, which a judge should like less
-    vectors: Float32[np.ndarray, "contestants width"]  # the predictions, the true vector, the previous concept's
-    contrastive_accuracy: list[float]  # by contestant
-    context_cosine: list[float]  # by contestant: the highest to any concept read so far
+    vectors: Float32[np.ndarray, "systems width"]  # the predictions, the true vector, the previous concept's
+    contrastive_accuracy: list[float]  # by system
+    context_cosine: list[float]  # by system: the highest to any concept read so far
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Sample:
     positions: list[Position]
 
     @property
-    def vectors(self) -> Float32[np.ndarray, "contestants positions width"]:
+    def vectors(self) -> Float32[np.ndarray, "systems positions width"]:
         return np.stack([position.vectors for position in self.positions], axis=1)
 
-    def by_contestant(self, values: Sequence[Any]) -> dict[str, Any]:
-        """One value for each contestant, laid out as the JSON has them."""
+    def by_system(self, values: Sequence[Any]) -> dict[str, Any]:
+        """One value for each system, laid out as the JSON has them."""
         models = dict(zip(self.models, values[:CEILING], strict=True))
         return {"models": models, "ceiling": values[CEILING], "floor": values[FLOOR]}
 
@@ -84,8 +84,8 @@ def _contrastive_accuracy(
     accuracy = np.empty(len(rows))
     for block in blocks(len(rows)):
         distances = squares - 2 * vectors[block] @ pool.candidates.T  # squared, less a constant for each vector
-        rivals = np.ones(distances.shape, bool)
-        np.put_along_axis(rivals, aside[block], False, axis=1)
+        negatives = np.ones(distances.shape, bool)
+        np.put_along_axis(negatives, aside[block], False, axis=1)
         further = distances > np.take_along_axis(distances, aside[block, 1:2], axis=1)
-        accuracy[block] = further.mean(1, where=rivals)
+        accuracy[block] = further.mean(1, where=negatives)
     return accuracy

@@ -19,8 +19,8 @@ RoundTrip: TypeAlias = Callable[[Vectors], tuple[list[str], Vectors]]  # the tex
 
 @dataclass(frozen=True)
 class Decoded:
-    texts: list[list[str]]  # by contestant, then by position
-    vectors: Float32[np.ndarray, "contestants positions width"]  # of those texts
+    texts: list[list[str]]  # by system, then by position
+    vectors: Float32[np.ndarray, "systems positions width"]  # of those texts
 
 
 def by_retrieval(bank: Bank) -> RoundTrip:
@@ -50,7 +50,7 @@ def decode_sample(sample: Sample, round_trip: RoundTrip) -> Decoded:
 
 
 def text_scores(sample: Sample, decoded: Decoded) -> dict[str, Any]:
-    """The first model's scores, with every contestant's beside them. docs/text-scores.md defines them."""
+    """The first model's scores, with every system's beside them. docs/text-scores.md defines them."""
     from vmmoe_jax.decoders.overlap import bleu, rouge_l
 
     references = [position.reference for position in sample.positions]
@@ -74,7 +74,7 @@ def text_scores(sample: Sample, decoded: Decoded) -> dict[str, Any]:
             decoded.texts, vectors, decoded.vectors, accuracy, likeness, strict=True
         )
     ]
-    return {"positions": len(references), **scores[0], **sample.by_contestant(scores)}
+    return {"positions": len(references), **scores[0], **sample.by_system(scores)}
 
 
 def _within_budget(text: str, encoder: Encoder) -> str:

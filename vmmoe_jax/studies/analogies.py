@@ -57,8 +57,8 @@ def questions_of(relations: Mapping[str, Sequence[Pair]], most: int | None) -> d
     return questions
 
 
-def _question(pair: Pair, relation: Sequence[Pair], rivals: Sequence[str]) -> Question:
-    words = dict.fromkeys([*(other.answers[0] for other in relation), *rivals])
+def _question(pair: Pair, relation: Sequence[Pair], negatives: Sequence[str]) -> Question:
+    words = dict.fromkeys([*(other.answers[0] for other in relation), *negatives])
     # "plato is greek" is no example for "aristotle is greek".
     stated = ((other, other.sentence(other.answers[0]).lower()) for other in relation)
     examples = [other for other, text in stated if not any(contains(text, answer) for answer in pair.answers)]
@@ -143,27 +143,27 @@ def _relation(
         offsets = directions([form.candidate(e, e.answers[0]) for e in examples])
         offsets -= directions([form.query(e) for e in examples])
         match = _best_rank(query @ candidates.T, right, ~right) <= TOP
-        analogy = _best_rank((query + offsets) @ candidates.T, right, _analogy_rivals(question)) == 1
+        analogy = _best_rank((query + offsets) @ candidates.T, right, _analogy_negatives(question)) == 1
         scores.append([match.mean(), analogy.mean()])
     return np.array(scores), np.stack([vector[form.concept(pair)] for pair in pairs])
 
 
-def _analogy_rivals(question: Question) -> Bool[np.ndarray, "examples candidates"]:
+def _analogy_negatives(question: Question) -> Bool[np.ndarray, "examples candidates"]:
     """The wrong candidates, less each example's own two words, as is usual for 3CosAdd."""
     words = np.array(question.candidates)
     own = np.array([(example.word, example.answers[0]) for example in question.examples])
     return ~np.isin(words, question.pair.answers) & (own[..., None] != words).all(1)
 
 
-def _best_rank(scores: Float[np.ndarray, "n candidates"], right: np.ndarray, rivals: np.ndarray) -> np.ndarray:
-    return metrics.rank(scores[:, right].max(1), scores, rivals)
+def _best_rank(scores: Float[np.ndarray, "n candidates"], right: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    return metrics.rank(scores[:, right].max(1), scores, negatives)
 
 
 def _by_chance(question: Question) -> tuple[float, float]:
     count, right = len(question.candidates), int(np.isin(question.candidates, question.pair.answers).sum())
     drawn = min(TOP, count)
     match = 1 - math.comb(count - right, drawn) / math.comb(count, drawn)
-    return match, float(np.mean(right / (right + _analogy_rivals(question).sum(1))))
+    return match, float(np.mean(right / (right + _analogy_negatives(question).sum(1))))
 
 
 def _round_trip(

@@ -32,8 +32,8 @@ def test_ranks_equal_a_brute_force_loop(seed, stride, monkeypatch):
     for document in documents:
         for t in range(1, len(document)):
             score = dict(zip(texts, scores[len(expected)], strict=True))
-            rivals = set(texts) - set(document[: t + 1])
-            expected.append(1 + sum(score[rival] >= score[document[t]] for rival in rivals))
+            negatives = set(texts) - set(document[: t + 1])
+            expected.append(1 + sum(score[negative] >= score[document[t]] for negative in negatives))
 
     figures = ranking.ranking(pool, pool.positions[::stride], scores[::stride], lambda block: block, who="it")
     expected = np.array(expected[::stride])

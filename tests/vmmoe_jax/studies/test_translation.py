@@ -37,7 +37,7 @@ def test_a_model_that_translates_beats_the_source_vector(tmp_path):
     assert result["against_source"]["accuracy"]["verdict"] == "beats"
 
 
-def test_no_source_sentence_is_a_rival_and_no_held_out_text_is_retrieved(tmp_path):
+def test_no_source_sentence_is_a_negative_and_no_held_out_text_is_retrieved(tmp_path):
     result = study(tmp_path, lambda vector: vector + 0.1 * shifted(vector), shifted)
     assert result["source"]["accuracy"] == 1  # a prompt would be nearer to itself
     assert result["pool_size"] == result["pairs"] == len(result["samples"])

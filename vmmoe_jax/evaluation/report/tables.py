@@ -67,7 +67,7 @@ def verdict(section: dict[str, Any], name: str) -> str:
     return f"{VERDICTS[mrr['verdict']]} {best}: {figure} [{low:+.3f}, {high:+.3f}]."
 
 
-def contestant_rows(scores: dict[str, Any], columns: dict[str, tuple[str, int]]) -> list[list[str]]:
+def system_rows(scores: dict[str, Any], columns: dict[str, tuple[str, int]]) -> list[list[str]]:
     """The models, then what they are measured against."""
     rows = [*scores["models"].items(), *((label, scores[key]) for key, label in YARDSTICKS.items() if key in scores)]
     return [
