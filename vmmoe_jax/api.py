@@ -1,6 +1,5 @@
 """The Python API, which the commands call. Each function refuses what it can before its slow imports."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -28,58 +27,44 @@ def prepare(sources: Any, out: PathLike, **options: Any) -> "Dataset":
     """Embeds text into the data set `out`. The same call again resumes, and naming a new source adds it.
 
     `sources` is a path, a spec, a list of those or of texts, or a dictionary of any of them by domain. The options
-    are those of `prepare_part`.
+    are those of `embed`.
     """
-    prepare_part(sources, out, part=None, **options)
+    embed(sources, out, part=None, preview=False, **options)
     return _dataset(out)
 
 
-def prepare_part(
+def embed(
     sources: Any,
-    out: PathLike,
+    out: PathLike | None = None,
     *,
-    part: str | None,
     encoder: "PathLike | Encoder | None" = None,
     like: "Stored | Dataset | None" = None,
     max_tokens: int | None = None,
     min_concepts: int = 2,
     max_concepts: int | None = None,
+    part: str | None = None,
+    preview: bool = False,
 ) -> Result:
-    """Does share `I/N` of `prepare`, or with None all that remains."""
-    share, folder = None if part is None else Part.parse(part), local_path(out)
-    listed, space = _request(sources, folder, encoder, like, max_tokens, min_concepts, max_concepts)
+    """`prepare`, but it gives a summary. It can do only share `I/N`, or only show how documents would be split."""
+    if out is None and not preview:
+        raise UserError("name the data set's folder with --out, or look at the concepts first with --preview")
     with needs_extra("prep"):
-        from data_prep.prepare import prepare
-    if encoder is None or isinstance(encoder, str | Path):
-        from vmmoe_jax.inference.encoders import encoder_for, load_encoder
+        from data_prep import prepare as preparing
+        from data_prep import preview as previewing
+        from data_prep.sources import sources_of
 
-        name = None if encoder is None else str(encoder)
-        encoder = encoder_for(space, name) if space else load_encoder(name, max_tokens=max_tokens)
-    elif space:
-        space.require_same(encoder.space, ours="the vectors of like=", theirs="the encoder")
-    return prepare(listed, folder, encoder, min_concepts=min_concepts, max_concepts=max_concepts, part=share)
+        share, folder = None if part is None else Part.parse(part), None if out is None else local_path(out)
+        preparing.check_request(listed := sources_of(sources), folder, min_concepts, max_concepts)
+        space = _recorded_space(like, folder if encoder is None else None, max_tokens)
+        if not (space or encoder) and any(source.kind == "vectors" for source in listed):
+            raise UserError("name the encoder that made the vectors, with --encoder or --like")
+        from vmmoe_jax.inference.encoders import choose_encoder
 
-
-def preview(
-    sources: Any,
-    out: PathLike | None = None,
-    *,
-    encoder: PathLike | None = None,
-    like: "Stored | Dataset | None" = None,
-    max_tokens: int | None = None,
-    min_concepts: int = 2,
-    max_concepts: int | None = None,
-) -> Result:
-    """How `prepare` would split the first documents. It writes nothing, and needs only the tokenizer."""
-    folder, name = None if out is None else local_path(out), None if encoder is None else str(encoder)
-    listed, space = _request(sources, folder, name, like, max_tokens, min_concepts, max_concepts)
-    with needs_extra("prep"):
-        from data_prep.encoder import locate
-        from data_prep.preview import preview
-        from vmmoe_jax.inference.encoders import load_tokenizer
-    if space:
-        name, max_tokens = name or locate(space), space.max_tokens
-    return preview(listed, load_tokenizer(name, max_tokens=max_tokens), min_concepts=min_concepts)
+        chosen = choose_encoder(encoder, space, max_tokens, weights=not preview)
+        if preview or folder is None:
+            return previewing.preview(listed, chosen, min_concepts=min_concepts)
+        limits: dict[str, Any] = {"min_concepts": min_concepts, "max_concepts": max_concepts, "part": share}
+        return preparing.prepare(listed, folder, chosen, **limits)
 
 
 def train(config: PathLike | Mapping[str, Any], data: Data, out: PathLike, **options: Any) -> "Model":
@@ -220,26 +205,15 @@ def _whole(result: Result) -> Result:
     return result
 
 
-def _request(
-    sources: Any, out: Path | None, encoder: Any, like: Any, max_tokens: int | None, *limits: Any
-) -> "tuple[list[Any], Space | None]":
-    """The checked sources, and the space of `like`, or else of the data set, unless the options describe one."""
-    with needs_extra("prep"):
-        from data_prep.manifest import MANIFEST, Manifest
-        from data_prep.prepare import check_request
-        from data_prep.sources import sources_of
-        from data_prep.sources.vectors import VectorSource
+def _recorded_space(like: Any, out: Path | None, max_tokens: int | None) -> "Space | None":
+    """That of `like`, or else of the data set, unless the options describe one."""
+    from data_prep.manifest import MANIFEST, Manifest
 
-    listed, space = sources_of(sources), getattr(like, "space", None)
-    check_request(listed, out, *limits)
-    if isinstance(like, str | os.PathLike):
-        from vmmoe_jax.inference.stored import stored_space
+    if like is None:
+        return Manifest.read(out).space if out and (out / MANIFEST).is_file() and max_tokens is None else None
+    from vmmoe_jax.inference.stored import stored_space
 
-        space = stored_space(local_path(like))
-    if space and max_tokens not in (None, space.max_tokens):
+    space = stored_space(local_path(like)) if isinstance(like, str | Path) else like.space
+    if max_tokens not in (None, space.max_tokens):
         raise UserError(f"{like} has a budget of {space.max_tokens} tokens: leave out --max-tokens")
-    if not space and out and (out / MANIFEST).is_file() and encoder is None and max_tokens is None:
-        space = Manifest.read(out).space
-    if not (space or encoder) and any(isinstance(source, VectorSource) for source in listed):
-        raise UserError("name the encoder that made the vectors, with --encoder or --like")
-    return listed, space
+    return space

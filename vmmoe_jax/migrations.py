@@ -8,59 +8,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from vmmoe_jax.settings import parse_overrides
+
 FORMAT = 3  # of runs, their checkpoints and bundles
 
 # Keys that came later than a format, with the values that make its models behave as they did.
-_AFTER_FORMAT_1 = {
-    "model.router": "softmax",
-    "model.shared_expert": False,
-    "model.mixers": ["attention"],
-    "model.state_width": 32,
-    "model.positions": True,
-    "model.segments": True,
-    "model.reranker": False,
-    "model.sample_head": False,
-    "model.sample_width": 384,
-    "model.endings": False,
-    "loss.rerank": 1.0,
-    "loss.sample": 1.0,
-    "loss.end": 1.0,
-    "loss.clustering": 0.0,
-    "loss.cluster_gap": 0.0,
-    "train.expert_dropout": 0.0,
-    "train.context_dropout": 0.0,
-    "train.context_noise": 0.0,
-    "train.own_predictions": 0.0,
-    "train.ending_share": 0.15,
-}
-_AFTER_FORMAT_2 = {
-    "model.router_temperature": 0.3,
-    "model.whitening_shrinkage": 0.3,
-    "model.mean_head": "mean",
-    "model.extra_heads": [],
-    "model.copy_recency": [3.0, 1.5, 0.3],
-    "model.copy_width": 16,
-    "model.head_gain": 0.2,
-    "model.mean_vote": 18.0,
-    "model.rank_scale": 16.0,
-    "model.prior_width": 64,
-    "model.reranker_width": 32,
-    "model.shortlist": 128,
-    "model.sample_blocks": 2,
-    "model.flow_steps": 12,
-    "model.flow_end": 0.6,
-    "loss.other_domains": 0.1,
-    "loss.extra": {},
-    "loss.focus": 0.35,
-    "loss.hard_negatives": 12,
-    "loss.pool_offset": 2.0,
-    "loss.condition_dropout": 0.1,
-    "train.optimizer": "adamw",
-    "train.final_rate": 0.05,
-    "train.beta1": 0.9,
-    "train.beta2": 0.95,
-    "train.scan_layers": False,
-}
+_AFTER_FORMAT_1 = """
+    model.router=softmax model.shared_expert=false model.mixers=[attention] model.state_width=32 model.positions=true
+    model.segments=true model.reranker=false model.sample_head=false model.sample_width=384 model.endings=false
+    loss.rerank=1.0 loss.sample=1.0 loss.end=1.0 loss.clustering=0.0 loss.cluster_gap=0.0 train.expert_dropout=0.0
+    train.context_dropout=0.0 train.context_noise=0.0 train.own_predictions=0.0 train.ending_share=0.15
+"""
+_AFTER_FORMAT_2 = """
+    model.router_temperature=0.3 model.whitening_shrinkage=0.3 model.mean_head=mean model.extra_heads=[]
+    model.copy_recency=[3.0,1.5,0.3] model.copy_width=16 model.head_gain=0.2 model.mean_vote=18.0 model.rank_scale=16.0
+    model.prior_width=64 model.reranker_width=32 model.shortlist=128 model.sample_blocks=2 model.flow_steps=12
+    model.flow_end=0.6 loss.other_domains=0.1 loss.extra={} loss.focus=0.35 loss.hard_negatives=12 loss.pool_offset=2.0
+    loss.condition_dropout=0.1 train.optimizer=adamw train.final_rate=0.05 train.beta1=0.9 train.beta2=0.95
+    train.scan_layers=false
+"""
+_LATER_KEYS = parse_overrides((_AFTER_FORMAT_1 + _AFTER_FORMAT_2).split(), example="")
 # From a weight's name to the one that it had before format 3. Each applies to the result of the last.
 _NAMES_BEFORE_3 = {
     r"^heads\.rank\.reranker\.modulation_bias$": "reranker.resting",
@@ -78,15 +45,14 @@ def run_record(record: dict[str, Any], version: int) -> dict[str, Any]:
     """`predates` lists the keys that came after the run began, which a resumed run goes on without."""
     if version >= 3:
         return record
-    lacking = {key: value for key, value in (_AFTER_FORMAT_1 | _AFTER_FORMAT_2).items() if key not in record["config"]}
+    lacking = {key: value for key, value in _LATER_KEYS.items() if key not in record["config"]}
     return record | {"config": record["config"] | lacking, "predates": list(lacking)}
 
 
 def bundle_record(record: dict[str, Any], version: int) -> dict[str, Any]:
     if version >= 3:
         return record
-    later = _AFTER_FORMAT_1 | _AFTER_FORMAT_2
-    model = {key.removeprefix("model."): value for key, value in later.items() if key.startswith("model.")}
+    model = {key.removeprefix("model."): value for key, value in _LATER_KEYS.items() if key.startswith("model.")}
     return record | {"model": model | record["model"]}
 
 

@@ -1,7 +1,6 @@
 """The `vmmoe` command: argument parsing and printing.
 
-Each command is a module with `add_arguments(parser)`, `run(**arguments)`, which is a function of the Python API and
-returns what `--json` prints, and `render(result)`, which gives the same as text. Its docstring is its help.
+Each command has a module with `add_arguments(parser)` and `render(result)`, whose docstring is its help.
 """
 
 import argparse
@@ -9,6 +8,7 @@ import importlib
 import json
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -18,23 +18,23 @@ from data_prep.errors import Incomplete, UserError
 from data_prep.files import user_cache
 from vmmoe_jax.registry import import_plugin
 
-COMMANDS = (
-    "demo",
-    "prepare",
-    "train",
-    "evaluate",
-    "export",
-    "generate",
-    "decode",
-    "train-decoder",
-    "train-slots",
-    "plan",
-    "inspect",
-    "search",
-    "translate",
-    "analogies",
-    "glue",
-)
+COMMANDS = {  # each one's function, in `vmmoe_jax`. It takes the arguments by name, and gives what --json prints
+    "demo": "cli.demo:run",
+    "prepare": "cli.prepare:run",
+    "train": "api:fit",
+    "evaluate": "api:evaluate",
+    "export": "api:export",
+    "generate": "cli.generate:run",
+    "decode": "api:decode",
+    "train-decoder": "api:train_decoder",
+    "train-slots": "studies.slots:run",
+    "plan": "api:plan",
+    "inspect": "api:inspect",
+    "search": "api:search",
+    "translate": "studies.translation:run",
+    "analogies": "studies.analogies:run",
+    "glue": "studies.glue:run",
+}
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:
@@ -44,7 +44,7 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
     meaning = "import a module or a .py file that registers parts; may repeat"
     parser.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=meaning)
-    parser.set_defaults(command=command)
+    parser.set_defaults(command=name, render=command.render)
     return parser
 
 
@@ -84,7 +84,8 @@ def set_up_process(command: str) -> None:
 def call(args: argparse.Namespace) -> dict[str, Any]:
     for plugin in args.plugin:
         import_plugin(plugin)
-    return args.command.run(**{k: v for k, v in vars(args).items() if k not in ("command", "json", "plugin")})
+    arguments = {key: value for key, value in vars(args).items() if key not in ("command", "render", "json", "plugin")}
+    return pkgutil.resolve_name(f"vmmoe_jax.{COMMANDS[args.command]}")(**arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -104,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"vmmoe {name}: interrupted", file=sys.stderr)
         return 130
-    print(json.dumps(result, allow_nan=False) if args.json else args.command.render(result), flush=True)
+    print(json.dumps(result, allow_nan=False) if args.json else args.render(result), flush=True)
     if "error" in result:
         print(f"vmmoe {name}: {result['error']}", file=sys.stderr)
         return 2

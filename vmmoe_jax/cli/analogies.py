@@ -5,7 +5,6 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import studies
 from vmmoe_jax.cli.options import add_decoder_arguments, positive
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.evaluation.report.tables import difference
@@ -35,9 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", metavar="N", type=positive, default=200, help="pairs to decode (default: 200)")
     add("--data", type=Path, help="a data set for the nearest decoder, in place of the model's own")
     add_decoder_arguments(parser, default="nearest")
-
-
-run = studies.run_analogies
 
 
 def render(result: dict[str, Any]) -> str:

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
 from vmmoe_jax.cli import evaluate
 from vmmoe_jax.cli.options import add_text_arguments
 from vmmoe_jax.cli.text import printable
@@ -15,9 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--like", metavar="DATA_OR_BUNDLE", type=Path, help="whose space the vectors are in")
     parser.add_argument("--data", type=Path, help="a data set for `nearest` to retrieve from, in place of --like")
     add_text_arguments(parser, decoder="nearest")
-
-
-run = api.decode
 
 
 def render(result: dict[str, Any]) -> str:

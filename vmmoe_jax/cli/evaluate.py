@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
 from vmmoe_jax.cli.options import add_sampling_arguments, add_split_argument, add_text_arguments, positive
 from vmmoe_jax.cli.text import printable, table
 from vmmoe_jax.evaluation.report import tables
@@ -31,9 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_sampling_arguments(parser)
     add_text_arguments(parser, decoder=None)
-
-
-run = api.evaluate
 
 
 def render(result: dict[str, Any]) -> str:

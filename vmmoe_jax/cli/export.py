@@ -4,8 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path)
@@ -14,9 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--bank", metavar="N", type=int, default=0, help="include the text of N training concepts, for `generate`"
     )
     parser.add_argument("--data", type=Path, help="where the run's data set is now, if --bank needs it and it moved")
-
-
-run = api.export
 
 
 def render(result: dict[str, Any]) -> str:

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import studies
 from vmmoe_jax.cli.options import positive
 from vmmoe_jax.cli.text import printable, table
 
@@ -18,9 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tasks", metavar="A,B", help="of MNLI, CoLA, SST-2, QQP, QNLI, MRPC and STS-B (default: all that are there)")
     add("--max-train", metavar="N", type=positive, help="fit on a seeded sample of each task (default: all of it)")
     add("--encoder", metavar="FOLDER", help="where the models' encoder is, if it is a local one")
-
-
-run = studies.run_glue
 
 
 def render(result: dict[str, Any]) -> str:

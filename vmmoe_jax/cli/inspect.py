@@ -4,15 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
 from vmmoe_jax.cli import export, prepare, train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="DATA_OR_RUN_OR_BUNDLE", type=Path)
-
-
-run = api.inspect
 
 
 def render(result: dict[str, Any]) -> str:

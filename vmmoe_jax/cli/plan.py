@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from vmmoe_jax import api
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.cli.train import add_config_arguments
 
@@ -12,9 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--target", required=True, help="an accelerator and a count, such as v6e-256 or h100-8")
     parser.add_argument("--width", metavar="N", type=int, default=768, help="the vectors' width (default: 768)")
-
-
-run = api.plan
 
 
 def render(result: dict[str, Any]) -> str:

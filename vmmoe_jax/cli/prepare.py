@@ -7,7 +7,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError, needs_extra
 from vmmoe_jax import api
 from vmmoe_jax.cli.text import printable, table
 
@@ -31,15 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--part", metavar="I/N", help="do share I of N, counted from 0; afterwards run once without --part")
 
 
-def run(sources: list[str], preview: bool, out: Path | None, part: str | None, **options: Any) -> dict[str, Any]:
-    with needs_extra("prep"):
-        from data_prep.sources import sources_of
-    specs = [source for spec in sources for source in sources_of(spec)]  # one by one, so that none is taken for a text
-    if preview:
-        return api.preview(specs, out, **options)
-    if out is None:
-        raise UserError("name the data set's folder with --out, or look at the concepts first with --preview")
-    return api.prepare_part(specs, out, part=part, **options)
+def run(sources: list[str], **options: Any) -> dict[str, Any]:
+    from data_prep.sources import sources_of
+
+    # One by one, so that no mistyped path is taken for a text.
+    return api.embed([source for spec in sources for source in sources_of(spec)], **options)
 
 
 def render(summary: dict[str, Any]) -> str:

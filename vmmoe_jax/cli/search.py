@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
 from vmmoe_jax.cli.text import printable, table
 
 
@@ -14,9 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("query", metavar="TEXT", help="one concept, within the data set's token budget")
     add("-k", type=int, default=10, metavar="N", help="how many concepts to show (default: 10)")
     add("--encoder", metavar="NAME_OR_FOLDER", help="where the data set's encoder is, if it has moved")
-
-
-run = api.search
 
 
 def render(result: dict[str, Any]) -> str:

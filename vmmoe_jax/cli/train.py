@@ -4,8 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
-
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a preset, such as tiny, cpu or gpu, or a YAML file")
@@ -26,9 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--peer-timeout", metavar="SECONDS", type=int, default=100, help="a silent peer is dead (default: 100)"
     )
-
-
-run = api.fit
 
 
 def render(result: dict[str, Any]) -> str:

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.decoders.options import DecoderConfig
 
@@ -15,9 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help=f"defaults: {defaults}")
     parser.add_argument("--data", type=Path, required=True, help="a data set from `vmmoe prepare`")
     parser.add_argument("--out", metavar="FOLDER", type=Path, required=True, help="the folder to give to --decoder")
-
-
-run = api.train_decoder
 
 
 def render(result: dict[str, Any]) -> str:

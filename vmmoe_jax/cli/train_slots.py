@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import studies
 from vmmoe_jax.cli.options import add_split_argument
 from vmmoe_jax.cli.text import printable, table
 from vmmoe_jax.studies.slots.config import MODES, RECIPES, SlotConfig
@@ -19,9 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoder", metavar="NAME_OR_FOLDER", help="the frozen transformers model (default: that of DATA)")
     add("--recipe", choices=RECIPES, default="scaled", help="32 slots of 32 numbers, or 1 of 64 (default: scaled)")
     add_split_argument(parser)
-
-
-run = studies.run_slots
 
 
 def render(result: dict[str, Any]) -> str:

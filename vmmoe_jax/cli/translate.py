@@ -8,7 +8,6 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import studies
 from vmmoe_jax.cli.options import add_split_argument, positive
 from vmmoe_jax.cli.text import table
 from vmmoe_jax.cli.train import add_config_arguments
@@ -39,9 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder from train-decoder, or nearest, which retrieves a training response (default: nearest)",
     )
     add("--samples", metavar="N", type=positive, default=1000, help="pairs to decode (default: 1000)")
-
-
-run = studies.run_translation
 
 
 def render(result: dict[str, Any]) -> str:

@@ -11,8 +11,15 @@ from jaxtyping import Float, Float32
 from data_prep.errors import UserError
 from data_prep.space import Encoder, Space
 from vmmoe_jax.decoders.checkpoints import Checkpoint
-from vmmoe_jax.decoders.inversion import Rows, first_guess, in_batches, norms
-from vmmoe_jax.decoders.networks import CorrectorEncoderModel, InversionModel, vec2text
+from vmmoe_jax.decoders.networks import (
+    CorrectorEncoderModel,
+    InversionModel,
+    Rows,
+    first_guess,
+    in_batches,
+    norms,
+    vec2text,
+)
 from vmmoe_jax.decoders.options import DecodeOptions, Pair
 
 log = logging.getLogger(__name__)

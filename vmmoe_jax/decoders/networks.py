@@ -1,4 +1,4 @@
-"""vec2text's networks, built without its loaders. The one place that imports the package.
+"""vec2text's networks, built without its loaders and run in batches. The one place that imports the package.
 
 Its constructors download T5 and GTR only for a checkpoint to overwrite them, which fails on transformers 5. Here
 they are handed the parts instead.
@@ -6,16 +6,19 @@ they are handed the parts instead.
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 import transformers
+from jaxtyping import Float32
 from torch import nn
+from tqdm import tqdm
 
 from data_prep.errors import UserError
 
@@ -54,6 +57,8 @@ with _process_left_alone():
     from vec2text.models.config import InversionConfig
 
 __all__ = ["CorrectorEncoderModel", "InversionModel", "vec2text"]
+
+Rows = Float32[torch.Tensor, "rows width"]
 
 # What the constructors read, apart from the number of slots. No checkpoint can turn on an embedding API.
 _PLAIN = {
@@ -145,3 +150,30 @@ def fill(network: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
 
 def _parameter(weight: torch.Tensor) -> nn.Parameter:
     return nn.Parameter(weight.to(best_device(), torch.float32))
+
+
+def norms(vectors: Float32[np.ndarray, "n width"]) -> np.ndarray:
+    """A column of lengths, in float64, where no finite vector overflows."""
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    if not lengths.all():
+        raise UserError(f"row {lengths.argmin()} of the vectors is all zeros, which stands for no text")
+    return lengths
+
+
+def in_batches(invert: Callable[[Rows], list[str]], vectors: Float32[np.ndarray, "n width"], size: int) -> list[str]:
+    texts: list[str] = []
+    with torch.inference_mode(), tqdm(desc="decode", total=len(vectors), unit=" vectors", delay=1, leave=False) as bar:
+        for batch in torch.tensor(vectors, dtype=torch.float32).split(max(size, 1)):
+            try:
+                texts += invert(batch.to(best_device()))
+            except torch.OutOfMemoryError as error:
+                raise UserError("decoding ran out of memory: lower --batch-size or --beam") from error
+            bar.update(len(batch))
+    return texts
+
+
+def first_guess(inverter: InversionModel, vectors: Rows, *, beam: int, max_length: int, **rules: Any) -> list[str]:
+    """The inverter's own reading, with no correction. Here the beam is over tokens."""
+    search = {"do_sample": False, "num_beams": beam, "max_length": max_length, **rules}
+    tokens = inverter.generate({"frozen_embeddings": vectors}, search)
+    return inverter.tokenizer.batch_decode(tokens, skip_special_tokens=True)

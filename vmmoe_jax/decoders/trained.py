@@ -13,8 +13,17 @@ from data_prep.errors import UserError
 from data_prep.files import read_record, write_record
 from data_prep.space import Space
 from data_prep.statistics import Statistics
-from vmmoe_jax.decoders.inversion import Rows, first_guess, in_batches, norms
-from vmmoe_jax.decoders.networks import InversionModel, fill, hollow_inverter, loading, t5_parts
+from vmmoe_jax.decoders.networks import (
+    InversionModel,
+    Rows,
+    fill,
+    first_guess,
+    hollow_inverter,
+    in_batches,
+    loading,
+    norms,
+    t5_parts,
+)
 from vmmoe_jax.decoders.options import TRAINED_RECORD, DecodeOptions, DecoderConfig
 
 WEIGHTS, STATISTICS, BASE = "model.safetensors", "statistics.safetensors", "t5"

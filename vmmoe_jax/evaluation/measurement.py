@@ -1,50 +1,22 @@
 """Runs models and baselines over one domain, and keeps what each achieved at every position."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float32, Int, UInt64
 
 from data_prep.dataset import Dataset
 from data_prep.errors import UserError
-from data_prep.space import Space
 from data_prep.splits import Split
-from vmmoe_jax.config import ModelConfig
 from vmmoe_jax.evaluation.baselines import Baselines, Choices, TrainingSplit, sample_moments
 from vmmoe_jax.evaluation.pool import Pool, borrowing_pool, documents_of, domain_pool, domain_rng
-from vmmoe_jax.evaluation.ranking import Figures, Scorer, closeness, ranking
+from vmmoe_jax.evaluation.ranking import Figures, closeness, ranking
 from vmmoe_jax.evaluation.sample import Position, positions_at
+from vmmoe_jax.inference.model import Model
 
 log = logging.getLogger(__name__)
-
-
-class Reading(Protocol):
-    @property
-    def predictions(self) -> Float32[np.ndarray, "rows width"]: ...
-    @property
-    def queries(self) -> Any: ...
-    @property
-    def expert_usage(self) -> Int[np.ndarray, "documents layers experts"]: ...
-
-
-class Evaluable(Protocol):
-    """What evaluation needs of `vmmoe_jax.inference.model.Model`."""
-
-    @property
-    def space(self) -> Space: ...
-    @property
-    def domains(self) -> tuple[str, ...]: ...
-    @property
-    def step(self) -> int: ...
-    @property
-    def config(self) -> ModelConfig: ...
-    def read_documents(
-        self, documents: Sequence[np.ndarray], *, domain: str | None = None, roles: Sequence[np.ndarray] | None = None
-    ) -> Reading: ...
-    def scorer(self, candidates: Float32[np.ndarray, "candidates width"], /) -> Scorer: ...
 
 
 @dataclass(frozen=True)
@@ -71,7 +43,7 @@ class DomainResult:
 
 
 def measure_domain(
-    models: Mapping[str, Evaluable], dataset: Dataset, domain: str, *, split: Split, seed: int, samples: int
+    models: Mapping[str, Model], dataset: Dataset, domain: str, *, split: Split, seed: int, samples: int
 ) -> DomainResult | None:
     """None if the split has too little of the domain to make a pool."""
     pool = domain_pool(dataset, split, domain, seed)
@@ -101,7 +73,7 @@ def measure_domain(
 
 
 def measure_model(
-    name: str, model: Evaluable, dataset: Dataset, domain: str, pool: Pool, sampled: Int[np.ndarray, " n"]
+    name: str, model: Model, dataset: Dataset, domain: str, pool: Pool, sampled: Int[np.ndarray, " n"]
 ) -> ModelResult:
     reading = model.read_documents(
         pool.by_document(pool.vectors),

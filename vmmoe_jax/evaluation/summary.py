@@ -10,10 +10,11 @@ from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax import metrics
-from vmmoe_jax.evaluation.measurement import DomainResult, Evaluable, measure_domain
+from vmmoe_jax.evaluation.measurement import DomainResult, measure_domain
 from vmmoe_jax.evaluation.pool import DISTRACTORS
 from vmmoe_jax.evaluation.ranking import METRICS, Figures, compare
 from vmmoe_jax.evaluation.sample import Sample
+from vmmoe_jax.inference.model import Model
 
 TOO_LITTLE = f"fewer than {DISTRACTORS + 1} distinct concepts in documents of two or more"
 ENTROPY_BINS = 24
@@ -21,7 +22,7 @@ DEAD = 0.05  # of an even share of its layer's traffic
 
 
 def rank_and_sample(
-    models: Mapping[str, Evaluable],
+    models: Mapping[str, Model],
     dataset: Dataset,
     *,
     split: Split = Split.VALIDATION,

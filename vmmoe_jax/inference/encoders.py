@@ -1,17 +1,18 @@
 """Text to vectors: finding the encoder that a name stands for. Of the two kinds, `data_prep` cannot know of slots."""
 
+from typing import Any, cast
+
 from data_prep.errors import UserError, needs_extra
-from data_prep.space import Encoder, Space, TokenCounter
+from data_prep.space import Encoder, Space
 from vmmoe_jax.decoders.options import slots_folder
 
 SLOTS_POOLING = "slots"
 
 
-def load_encoder(name: str | None, *, max_tokens: int | None = None) -> Encoder:
-    """A sentence-transformers model, by default GTR-T5, or a folder from `vmmoe train-slots`."""
+def load_encoder(name: str, *, max_tokens: int | None = None) -> Encoder:
+    """A sentence-transformers model, or a folder from `vmmoe train-slots`."""
     with needs_extra("prep"):
         from data_prep import encoder as sentence_encoder
-    name = name or sentence_encoder.DEFAULT_ENCODER
     if not (folder := slots_folder(name)):
         return sentence_encoder.load_encoder(name, max_tokens=max_tokens)
     from vmmoe_jax.studies.slots.codec import ThoughtSlots
@@ -23,12 +24,22 @@ def load_encoder(name: str | None, *, max_tokens: int | None = None) -> Encoder:
     return slots
 
 
-def load_tokenizer(name: str | None, *, max_tokens: int | None = None) -> TokenCounter:
-    with needs_extra("prep"):
-        from data_prep.encoder import DEFAULT_ENCODER
-        from data_prep.encoder import load_tokenizer as weightless
-    name = name or DEFAULT_ENCODER
-    return (load_encoder if slots_folder(name) else weightless)(name, max_tokens=max_tokens)
+def choose_encoder(given: Any, space: Space | None, max_tokens: int | None, *, weights: bool) -> Encoder:
+    """From an encoder, a name or nothing, and any space that it must have. Without `weights` it only counts tokens."""
+    from data_prep.encoder import DEFAULT_ENCODER, locate
+
+    if hasattr(given, "space"):
+        (space or given.space).require_same(given.space, ours="the vectors of like=", theirs="the encoder")
+        return given
+    name = None if given is None else str(given)
+    if space and weights:
+        return encoder_for(space, name)
+    name, budget = name or (locate(space) if space else DEFAULT_ENCODER), space.max_tokens if space else max_tokens
+    if weights or slots_folder(name):
+        return load_encoder(name, max_tokens=budget)
+    from data_prep.encoder import load_tokenizer
+
+    return cast(Encoder, load_tokenizer(name, max_tokens=budget))
 
 
 def encoder_for(space: Space, location: str | None = None) -> Encoder:

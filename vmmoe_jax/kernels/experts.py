@@ -151,9 +151,7 @@ def _runs(owner: Owners, experts: int) -> tuple[Array, Array]:
 
 def _over_run(first: Array, stop: Array, usual: int, body: Callable[[Array, int, Array], Array], carry: Array) -> Array:
     """`body(start, count, carry)` over a run of tiles: several at a time while they last, since that is faster."""
-    for count in [
-        count for count in _TILES_AT_ONCE if count <= max(usual, 1)
-    ]:  # a loop that would rarely turn is not compiled
+    for count in (n for n in _TILES_AT_ONCE if n <= max(usual, 1)):  # a loop that would rarely turn is not compiled
         turns = (stop - first) // count
         carry = lax.fori_loop(0, turns, lambda i, carry, f=first, n=count: body(f + i * n, n, carry), carry)
         first += turns * count

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from vmmoe_jax.config import Config
+from vmmoe_jax.kernels.experts import swiglu
 from vmmoe_jax.model.inputs import Inputs
 
 Hidden = Float[Array, "rows length width"]
@@ -56,8 +57,7 @@ class SwiGLU(nnx.Module):
         self.down = linear(hidden, width, gain=out_gain, rngs=rngs)
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        gate, value = jnp.split(self.up(x), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * value)
+        return self.down(swiglu(self.up(x)))
 
 
 def top_k(values: Float[Array, "... n"], k: int) -> Int[Array, "... k"]:

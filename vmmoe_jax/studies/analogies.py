@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +14,8 @@ from jaxtyping import Bool, Float
 from tqdm import tqdm
 
 from data_prep.errors import UserError
-from data_prep.tasks.bats import GROUPS, Pair
-from vmmoe_jax import metrics
+from data_prep.tasks.bats import GROUPS, Pair, read_bats
+from vmmoe_jax import api, metrics
 from vmmoe_jax.decoders.overlap import bleu, rouge_l
 from vmmoe_jax.evaluation.pool import domain_rng
 from vmmoe_jax.evaluation.ranking import Figures, compare
@@ -82,6 +84,15 @@ FORMS = {
     # Every candidate repeats the query's own opening, so only the answer tells them apart.
     "sentences": Form(lambda pair: pair.opening, Pair.sentence, lambda pair: pair.sentence(pair.answers[0])),
 }
+
+
+def run(
+    model: Path, bats: Path, *, questions: int | None, samples: int, data: Path | None, encoder: str | None, **how: Any
+) -> dict[str, Any]:
+    """`how` is for `Model.decode`."""
+    pairs, loaded = read_bats(bats), api.load(model, data=data, encoder=encoder)
+    result = study_analogies(loaded, pairs, partial(loaded.decode, **how), questions=questions, samples=samples)
+    return result | {"retrieved": how["decoder"] == "nearest"}
 
 
 def study_analogies(

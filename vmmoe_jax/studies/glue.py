@@ -1,6 +1,7 @@
 """GLUE by probing: the same linear probe on each model's hidden states, and on the encoder's frozen vectors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,10 +12,12 @@ from data_prep.concepts import split_text
 from data_prep.document import Role
 from data_prep.errors import UserError, needs_extra
 from data_prep.space import Encoder
-from data_prep.tasks.glue import TASKS, Example, Splits, Task
+from data_prep.tasks.glue import TASKS, Example, Splits, Task, read_tasks
+from vmmoe_jax import api
 from vmmoe_jax.evaluation.pool import domain_rng
 from vmmoe_jax.evaluation.ranking import require_finite
 from vmmoe_jax.inference.model import Model, Vectors
+from vmmoe_jax.inference.stored import named
 from vmmoe_jax.studies.probe import HELD_OUT, Sides, fit_probe
 
 with needs_extra("prep"):
@@ -39,6 +42,14 @@ METRICS: dict[str, Metric] = {
     "pearson": _unless_constant(lambda labels, guesses: pearsonr(labels, guesses).statistic),
     "spearman": _unless_constant(lambda labels, guesses: spearmanr(labels, guesses).statistic),
 }
+
+
+def run(
+    models: list[Path], glue: str, *, tasks: str | None, max_train: int | None, encoder: str | None
+) -> dict[str, Any]:
+    data, absent = read_tasks(glue, tasks.split(",") if tasks else None)
+    loaded = {name: api.load(path, encoder=encoder) for name, path in named(models).items()}
+    return study_glue(loaded, data, max_train=max_train) | {"absent": absent}
 
 
 def study_glue(models: Mapping[str, Model], data: Mapping[str, Splits], *, max_train: int | None) -> dict[str, Any]:

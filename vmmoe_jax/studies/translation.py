@@ -1,5 +1,7 @@
 """Translation as predicting a response from its prompt, beside passing the prompt's vector through unchanged."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,18 +10,53 @@ from jaxtyping import Int
 from data_prep.dataset import Dataset
 from data_prep.document import Document, Role
 from data_prep.errors import UserError
-from data_prep.plan import Source
-from data_prep.splits import Split
-from vmmoe_jax import metrics
-from vmmoe_jax.decoders.base import Decoder, NearestDecoder
+from data_prep.files import local_path
+from data_prep.prepare import check_request
+from data_prep.sources import Source
+from data_prep.splits import Split, held_out_split
+from vmmoe_jax import api, metrics
+from vmmoe_jax.config import load_config
+from vmmoe_jax.decoders.base import Decoder, DecoderRequest, NearestDecoder, open_decoder
 from vmmoe_jax.decoders.nearest import SampledBank
 from vmmoe_jax.decoders.overlap import bleu
-from vmmoe_jax.evaluation.measurement import Evaluable
 from vmmoe_jax.evaluation.pool import draw_pool
 from vmmoe_jax.evaluation.ranking import Figures, Scorer, blocks, compare, require_finite
+from vmmoe_jax.inference import encoders
+from vmmoe_jax.inference.model import Model
+from vmmoe_jax.inference.stored import holds_model
+from vmmoe_jax.training.run import Run
 
 PAIR = [Role.PROMPT, Role.RESPONSE]
 BANK_CONCEPTS = 400_000  # drawn from training, of which about half are responses
+
+
+def run(
+    config: str,
+    source: list[str],
+    out: Path,
+    *,
+    overrides: list[str],
+    encoder: str,
+    max_concepts: int | None,
+    split: str,
+    decoder: str,
+    samples: int,
+) -> dict[str, Any]:
+    """Refuses what it can before it prepares `out/data`, and again before it trains `out/run`."""
+    load_config(config, overrides)
+    data, trained = local_path(out) / "data", local_path(out) / "run"
+    sources = [Source.parse(spec, default_kind="parallel") for spec in source]
+    check_request(sources, data, 2, max_concepts)
+    for each in sources:
+        require_parallel(each)
+    loaded = encoders.load_encoder(encoder)
+    dataset = api.prepare(sources, data, encoder=loaded, max_concepts=max_concepts)
+    if holds_model(trained) and Run.open(trained).snapshot != dataset.snapshot:  # it would resume without the new pairs
+        raise UserError(f"{trained} began on other sources: choose a new --out")
+    pairs, bank = HeldOutPairs(dataset, held_out_split(split)), partial(training_responses, dataset)
+    opened = open_decoder(DecoderRequest(decoder, dataset.space, dataset.statistics.typical_norm, lambda: loaded, bank))
+    model = api.train(config, dataset, trained, overrides=overrides)
+    return study_translation(model, pairs, opened, samples=samples) | {"step": model.step, "data": dataset.summary()}
 
 
 def require_parallel(source: Source) -> None:
@@ -58,7 +95,7 @@ class HeldOutPairs:
         }
 
 
-def study_translation(model: Evaluable, pairs: HeldOutPairs, decoder: Decoder, *, samples: int) -> dict[str, Any]:
+def study_translation(model: Model, pairs: HeldOutPairs, decoder: Decoder, *, samples: int) -> dict[str, Any]:
     """`samples` of the pairs are decoded."""
     rng, count = np.random.default_rng(0), len(pairs.prompts)
     roles = list(np.full((count, 1), Role.PROMPT, np.uint8))

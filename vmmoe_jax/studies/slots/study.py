@@ -12,7 +12,7 @@ from data_prep.dataset import Dataset
 from data_prep.encoder import load_encoder, locate
 from data_prep.errors import UserError
 from data_prep.files import user_cache
-from data_prep.splits import Split
+from data_prep.splits import Split, held_out_split
 from data_prep.token_states import TokenEncoder, TokenStates
 from vmmoe_jax.decoders.options import SLOTS_RECORD, slots_folder
 from vmmoe_jax.evaluation.report.charts import Series, chart, curve
@@ -31,8 +31,9 @@ REPORT = "report.html"
 _SAMPLES, _ROWS = 6, 1_024
 
 
-def train_slots(config: SlotConfig, data: Path, out: Path, *, encoder: str | None, split: Split) -> dict[str, Any]:
-    """Trains from wherever the run in `out` stopped, and scores on `split`."""
+def train_slots(config: SlotConfig, data: Path, out: Path, *, encoder: str | None, held_out: str) -> dict[str, Any]:
+    """Trains from wherever the run in `out` stopped, and scores on the `held_out` split."""
+    split = held_out_split(held_out)
     keep_freed_memory()
     begun = Study.open(out).settings if (out / STUDY_RECORD).exists() and Folder(out).has_begun() else {}
     if (out / SLOTS_RECORD).exists() and config.train.steps > begun.get("train.steps", 0):
