@@ -75,6 +75,12 @@ class Dataset(ConceptReader):
         if bare := [source.domain for source in self._sources if any(shard.without_text for shard in source.shards)]:
             raise UserError(f"{purpose} needs text, and the domain '{bare[0]}' of {self.path} has only vectors")
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.path}: {self.concepts:,} concepts, {', '.join(self.domains)}, {self.space.encoder}>"
+
     def summary(self) -> dict[str, Any]:
         documents = self.documents
 

@@ -132,12 +132,14 @@ def evaluate(models: "Stored | Sequence[Stored] | Mapping[str, Stored]", data: D
     return _whole(pipeline.evaluate(models, _dataset(data), **options))
 
 
-def export(run: PathLike, out: PathLike, *, bank: int = 0, data: PathLike | None = None) -> Result:
+def export(run: Stored, out: PathLike, *, bank: int = 0, data: PathLike | None = None) -> Result:
     """Writes a run's best weights as a bundle. `data` is where its data set is now, if a `bank` needs it."""
     from vmmoe_jax.decoders.nearest import SampledBank
     from vmmoe_jax.inference.bundle import Bundle, write_bundle
     from vmmoe_jax.inference.stored import host_weights, stored_model
 
+    if not isinstance(run, str | Path):
+        return run.export(out, bank=bank)
     if isinstance(stored := stored_model(local_path(run)), Bundle):
         raise UserError(f"{run} is a bundle already")
     sample = SampledBank.of(stored.dataset(None if data is None else local_path(data)), bank) if bank else None

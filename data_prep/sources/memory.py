@@ -52,7 +52,9 @@ class Texts:
 def sources_of(given: Any) -> list[Any]:
     """From a spec, a path, a source, a list of those or of texts, or a dictionary of any of them by domain."""
     if isinstance(given, Mapping):
-        return [replace(source, domain=str(name)) for name, part in given.items() for source in sources_of(part)]
+        if not all(isinstance(name, str) and name.strip() for name in given):
+            raise UserError(f"the keys of a dictionary of sources are the domains' names, not {list(given)!r:.60}")
+        return [replace(source, domain=name.strip()) for name, part in given.items() for source in sources_of(part)]
     if isinstance(given, str | os.PathLike):
         return [VectorSource.parse(os.fspath(given)) or Source.parse(os.fspath(given))]
     if hasattr(given, "documents"):
@@ -60,6 +62,8 @@ def sources_of(given: Any) -> list[Any]:
     if isinstance(given, bytes | set | frozenset) or not isinstance(given, Iterable):  # a set has no fixed order
         raise UserError(f"a source is a path, a spec, a list of texts or a dictionary of them, not {given!r:.60}")
     items = list(given)
+    if any(isinstance(item, Mapping) for item in items):
+        raise UserError("a list holds texts or sources, not records: give [row['text'] for row in rows]")
     if 2 * sum(map(_is_text, items)) > len(items):
         return [Texts(items)]
     return [source for item in items for source in sources_of(item)]

@@ -51,7 +51,7 @@ def test_a_dictionary_names_domains_and_other_texts_never_replace_a_domains_own(
         ([*TEXTS, None], r"texts\[40\] is None"),
         (["absent.txt"], "absent"),
         ([], "at least one"),
-        (set(TEXTS), "a list"),
+        (set(TEXTS), "a list"), ([{"text": TEXTS[0]}], "not records"), ({"": TEXTS}, "domains' names"),,
     ],
 )
 def test_what_is_no_source_is_named(tmp_path, sources, cause):
@@ -102,4 +102,4 @@ def test_importing_the_package_and_using_a_bundle_load_no_training_library(model
 assert not {"jax", "torch", "numpy"} & sys.modules.keys()
 vm.load(sys.argv[1])
 assert not {"grain", "orbax.checkpoint", "torch", "vmmoe_jax.training.step"} & sys.modules.keys()"""
-    subprocess.run([sys.executable, "-c", program, model.export(tmp_path / "bundle")["bundle"]], check=True)
+    subprocess.run([sys.executable, "-c", program, vm.export(model, tmp_path / "bundle")["bundle"]], check=True)

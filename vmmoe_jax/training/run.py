@@ -80,9 +80,9 @@ class Folder:
 
     def best_step(self) -> int | None:
         """There are two best checkpoints from the end of a save until Orbax has deleted the worse."""
-        steps = saved_steps(self.folder / BEST)
-        if len(steps) > 1 and all((self.folder / BEST / str(step) / SCORE).exists() for step in steps):
-            return max(steps, key=lambda step: (read_json(self.folder / BEST / str(step), SCORE)["score"], step))
+        best, steps = self.folder / BEST, saved_steps(self.folder / BEST)
+        if len(steps) > 1 and (scored := [step for step in steps if (best / str(step) / SCORE).exists()]):
+            return max(scored, key=lambda step: (read_json(best / str(step), SCORE)["score"], step))
         return max(steps, default=None)
 
     def checkpoint(self) -> Path:

@@ -75,6 +75,12 @@ def test_the_best_checkpoint_is_kept_and_loaded_when_later_ones_are_worse(vmmoe,
     assert saved_steps(run / "checkpoints") == [80, 100]
 
 
+def test_a_kill_before_orbax_deletes_a_worse_checkpoint_does_not_make_it_the_best(run):
+    best = Run.open(run).checkpoint()
+    (shutil.copytree(best, run / "best/60") / "metrics/metrics").write_text('{"score": 0.0}')
+    assert Run.open(run).checkpoint() == best
+
+
 def test_a_non_finite_loss_stops_the_run_and_spares_its_checkpoints(vmmoe, walks, run, monkeypatch):
     before, healthy = contents(run / "checkpoints") | contents(run / "best"), Batches.at
 
