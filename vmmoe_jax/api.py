@@ -139,6 +139,8 @@ def export(run: Stored, out: PathLike, *, bank: int = 0, data: PathLike | None =
     from vmmoe_jax.inference.stored import host_weights, stored_model
 
     if not isinstance(run, str | Path):
+        if data is not None:
+            raise UserError("a model draws its bank from the data set that it was loaded with: give data= to load")
         return run.export(out, bank=bank)
     if isinstance(stored := stored_model(local_path(run)), Bundle):
         raise UserError(f"{run} is a bundle already")

@@ -51,7 +51,9 @@ def test_a_dictionary_names_domains_and_other_texts_never_replace_a_domains_own(
         ([*TEXTS, None], r"texts\[40\] is None"),
         (["absent.txt"], "absent"),
         ([], "at least one"),
-        (set(TEXTS), "a list"), ([{"text": TEXTS[0]}], "not records"), ({"": TEXTS}, "domains' names"),,
+        (set(TEXTS), "a list"),
+        ([{"text": TEXTS[0]}], "not records"),
+        ({"": TEXTS}, "domains' names"),
     ],
 )
 def test_what_is_no_source_is_named(tmp_path, sources, cause):
