@@ -107,10 +107,10 @@ def usable_documents(items: Iterable[Document | LeftOut], *, size: int) -> Itera
 
 
 def names_a_path(spec: str) -> bool:
-    """Whether the spec's location exists, or is a pattern in a folder that does."""
+    """Whether the spec's location exists, or is a pattern in a folder that does. `/*` opens a comment."""
     location = os.path.expanduser(_parts(spec[: _first_option(spec)])[2])  # noqa: PTH111 (Path's may raise)
     folder = os.path.dirname(location.partition("*")[0]) if "*" in location else ""  # noqa: PTH120
-    return os.path.lexists(spec) or os.path.lexists(location) or os.path.lexists(folder)
+    return os.path.lexists(spec) or os.path.lexists(location) or os.path.lexists(folder.rstrip("/"))
 
 
 def _parts(spec: str) -> tuple[str | None, str | None, str]:

@@ -35,6 +35,14 @@ def test_texts_in_memory_give_what_their_file_gives(tmp_path):
         np.testing.assert_array_equal(other.documents.split, first.documents.split)
 
 
+def test_texts_that_open_with_a_comment_are_no_pattern_but_a_pattern_with_a_space_is(tmp_path):
+    assert prepare([f"/* A note. */ {text}" for text in TEXTS], tmp_path / "texts").domains == ("texts",)
+    (folder := tmp_path / "my tales").mkdir()
+    for number, text in enumerate(TEXTS):
+        (folder / f"{number}.txt").write_text(text)
+    assert prepare([f"{folder}/*.txt"], tmp_path / "files").concepts == 120
+
+
 def test_a_dictionary_names_domains_and_other_texts_never_replace_a_domains_own(tmp_path):
     dogs = [text.replace("cats", "dogs") for text in TEXTS]
     assert prepare({"cats": TEXTS}, tmp_path).domains == ("cats",)
