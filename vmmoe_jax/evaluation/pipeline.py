@@ -81,10 +81,9 @@ def evaluate(
     if rollouts:
         decoder = stages.round_trip if stages and not stages.retrieved else None
         judging = stages.judge if stages else None, max(text.judge_samples // len(result["domains"]), 1)
+        evaluator = GenerationEvaluator(dataset, held_out, rollouts, sampling, decoder, *judging)
         with failure_noted(result):
-            result["generation"] = GenerationEvaluator(dataset, held_out, rollouts, sampling, decoder, *judging).run(
-                loaded
-            )
+            result["generation"] = evaluator.run(loaded)
     if not (stages or folder):
         return result
 

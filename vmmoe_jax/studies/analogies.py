@@ -14,8 +14,10 @@ from jaxtyping import Bool, Float
 from tqdm import tqdm
 
 from data_prep.errors import UserError
+from data_prep.files import local_path
 from data_prep.tasks.bats import GROUPS, Pair, read_bats
 from vmmoe_jax import api, metrics
+from vmmoe_jax.decoders.base import NEAREST
 from vmmoe_jax.decoders.overlap import bleu, rouge_l
 from vmmoe_jax.evaluation.pool import domain_rng
 from vmmoe_jax.evaluation.ranking import Figures, compare
@@ -90,9 +92,9 @@ def run(
     model: Path, bats: Path, *, questions: int | None, samples: int, data: Path | None, encoder: str | None, **how: Any
 ) -> dict[str, Any]:
     """`how` is for `Model.decode`."""
-    pairs, loaded = read_bats(bats), api.load(model, data=data, encoder=encoder)
+    pairs, loaded = read_bats(local_path(bats)), api.load(model, data=data, encoder=encoder)
     result = study_analogies(loaded, pairs, partial(loaded.decode, **how), questions=questions, samples=samples)
-    return result | {"retrieved": how["decoder"] == "nearest"}
+    return result | {"retrieved": how["decoder"] == NEAREST}
 
 
 def study_analogies(

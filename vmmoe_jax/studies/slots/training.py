@@ -70,14 +70,9 @@ def train_autoencoder(
 ) -> tuple[Sizes, Weights]:
     """Gives the weights that validated best."""
     texts, vocabulary = training.texts, training.vocabulary
-    sizes, positions = (
-        Sizes(texts.width, embeddings.shape[1], len(vocabulary.tokens)),
-        (training.rows, config.model.max_tokens),
-    )
-    array = functools.partial(batch_array, one_device_mesh())
-    shapes = TokenBatch(
-        array(np.float16, *positions, texts.width), array(bool, *positions), array(np.int32, *positions)
-    )
+    sizes = Sizes(texts.width, embeddings.shape[1], len(vocabulary.tokens))
+    array, shape = functools.partial(batch_array, one_device_mesh()), (training.rows, config.model.max_tokens)
+    shapes = TokenBatch(array(np.float16, *shape, texts.width), array(bool, *shape), array(np.int32, *shape))
     task = Task(config, autoencoder_def(config.model, sizes), functools.partial(reconstruction_loss, config), shapes)
 
     def start() -> tuple[Weights, int]:
