@@ -35,8 +35,44 @@ SIGN = re.compile(r"[,.;/([{=]")
 
 BLANK_LINE = re.compile(r"\n\s*\n")
 LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d{1,3}[.)])\s")
-WRAPPED_HYPHEN = re.compile(r"(?<=\w-)\n\s*(?=\w)")
+FIELD = re.compile(r"\s*+(?:[^\W\d][\w'’/()-]{0,20}+ ?){1,3}+(?::\s|\uff1a)\s*+\S")  # noqa: RUF001 ("Opening hours: 7")
+# Chinese and Japanese: two columns to a character, and no spaces between words.
+WIDE = re.compile(r"[\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff60\U00020000-\U0003ffff]")
+BESIDE_WIDE = r"[\d“”…—]"
+WRAPPED_WORD = re.compile(
+    rf"\n(?:(?<=\w[-\xad]\n)(?=\w)"
+    rf"|(?<={WIDE.pattern}\n)(?={WIDE.pattern}|{BESIDE_WIDE})|(?<={BESIDE_WIDE}\n)(?={WIDE.pattern}))"
+)
 WRAP_COLUMNS = range(40, 133)
+NARROWEST_WIDE = 24  # columns; Chinese says more in a line
+
+# Control and zero-width characters, alone or after a sentence. In a word they may be part of its spelling.
+UNSEEN = r"[\x00-\x08\x0e-\x1b\x7f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+INVISIBLE = re.compile(rf"{UNSEEN}(?<![^\s.!?。].){UNSEEN}*+(?!\S)")
+
+# sentencex ends no sentence between two quotation marks, so it must not see those that are no pair.
+DOUBLE_QUOTES = re.compile(r'"(?:(?<![A-Za-z0-9]")[^"]*+"(?![A-Za-z0-9]))?')
+ELISION = re.compile(r"['‘](?<!\w.)(?=(?:em|[Tt]is|[Tt]was|till?|[Cc]ause|bout|n|\d\ds?)\b(?!['’–]))")  # noqa: RUF001
+UP_TO_POSSESSIVE = re.compile(r"['‘](?<!\w.)((?:[^'‘’]++|\b['’]\b)*+)(?<=[sn])['’](?= \w)")  # noqa: RUF001
+FULL_STOP = re.compile(r"[a-z]{2}[.!?] [A-Z]")
+CLOSING_MARKS = re.compile(r'["*_]{1,4}(?!\S)')  # a stray quote, or the end of Markdown's emphasis
+
+# Where sentencex cuts but the sentence goes on: what stands before the cut, and what after.
+NEW_SENTENCE = r"(?:i|it|we|you|that|this|there|what|how|when|where|can|could|do|please|thanks?|is (?:it|th\w+))\b"
+SPEECH_TAG = r"と(?!ころ|ても|にかく|もかく|き)|って|\w{0,12}(?:[说說问問答喊叫嚷]|(?<![知味街难])道)着?[。\uff0c]"
+RUNS_ON = [
+    (re.compile(rf"(?:{before})\Z"), re.compile(after))
+    for before, after in (
+        (r"\. ?\[[^][]+\]", r" [a-z]| ?[,;:.)]"),  # Marsh et al. [1998] measured
+        (r"\bet al\.", r" ?\["),
+        (r"\b[A-Z][\w'-]*+[!?]", rf" (?!{NEW_SENTENCE})[a-z]| ?[,;:]"),  # Jeopardy! is taped
+        (r"(?<!\S)!", r"\w"),  # the !Kung
+        (r'[!?]"|\.\.\.|\*', r" ?[a-z]"),  # by a quote that lacks its other mark, or after emphasis
+        (r"[。！？…][”」』]", SPEECH_TAG),  # noqa: RUF001
+    )
+]
+LOOK_BACK = 40  # characters before a cut that are searched
+WINDOW, LOOK_AHEAD = 10_000, 2_000  # characters
 
 Address = tuple[int, ...]  # a piece's place, then which half it is of each cut: sorts into reading order
 
@@ -59,7 +95,7 @@ def split_text(text: str, counter: Encoder) -> list[str]:
 
 
 def split_document(document: Document, counter: Encoder) -> list[tuple[str, Role]]:
-    """The document's concepts in order. Only white space is ever dropped or changed."""
+    """The document's concepts in order. Only white space and stray invisible characters are ever dropped."""
     try:
         pieces = [piece for passage in document.passages for piece in _pieces(passage, counter.space.max_tokens)]
         return _fit(pieces, counter, document.origin)
@@ -70,48 +106,102 @@ def split_document(document: Document, counter: Encoder) -> list[tuple[str, Role
 
 def _pieces(passage: Passage, budget: int) -> Iterator[Piece]:
     passage.text.encode()  # fails on a lone surrogate, as the libraries below would, each in its own way
-    lines = passage.text.splitlines()
     if passage.form == "prose":
-        for paragraph in _paragraphs("\n".join(lines)):
+        for paragraph in paragraphs(passage.text):
             for sentence in _sentences(paragraph):
-                yield Piece(" ".join(sentence.split()), passage.role, budget)
+                yield Piece(sentence.strip(), passage.role, budget)
     elif passage.form == "concept":
-        yield Piece(" ".join(passage.text.split()), passage.role, budget)
+        yield Piece(" ".join(INVISIBLE.sub("", passage.text).split()), passage.role, budget)
     else:
-        code = "\n".join(line.rstrip() for line in lines).strip("\n")
+        code = "\n".join(line.rstrip() for line in passage.text.splitlines()).strip("\n")
         yield Piece(code, passage.role, min(budget, CODE_TOKENS), seams(code, passage.form))
 
 
 def _sentences(paragraph: str) -> list[str]:
-    sentences: list[str] = sentencex.segment("en", paragraph)
-    if len(sentences) > 1 and LIST_ITEM.fullmatch(sentences[0]):  # the "1." of a numbered list
-        sentences[:2] = [sentences[0] + sentences[1]]
-    return sentences
+    cuts = [0]
+    for cut in _sentence_ends(_blank_stray_quotes(paragraph)):
+        cut = closing.end() if (closing := CLOSING_MARKS.match(paragraph, cut)) else cut
+        is_number = len(cuts) == 1 and LIST_ITEM.fullmatch(paragraph, 0, cut + 1)  # the "1." of a numbered list
+        if not (is_number or _runs_on(paragraph, cut)):
+            cuts.append(cut)
+    return [paragraph[start:end] for start, end in pairwise([*cuts, len(paragraph)])]
 
 
-def _paragraphs(text: str) -> Iterator[str]:
-    """A blank line ends a paragraph. So does a single newline, unless it only wraps the line."""
-    for block in BLANK_LINE.split(text):
+def _sentence_ends(text: str) -> Iterator[int]:
+    """All but the last. sentencex takes quadratic time in the number of quotations, so it gets a window at a time."""
+    start = 0
+    while start < len(text):
+        offset, limit = start, start + WINDOW
+        for sentence in sentencex.segment("en", text[start : limit + LOOK_AHEAD])[:-1]:
+            if offset + len(sentence) > limit:
+                break
+            yield offset + len(sentence.rstrip())
+            offset += len(sentence)
+        if limit >= len(text):
+            return
+        start = offset if offset > start else limit
+
+
+def _blank_stray_quotes(text: str) -> str:
+    """Spaces in place of inch marks, quotes that never close and the apostrophes of "'em" and "the horses' water"."""
+    text = DOUBLE_QUOTES.sub(lambda found: " " if found[0] == '"' else found[0], ELISION.sub(" ", text))
+    return UP_TO_POSSESSIVE.sub(lambda found: f" {found[1]} " if FULL_STOP.search(found[1]) else found[0], text)
+
+
+def _runs_on(text: str, cut: int) -> bool:
+    if text[cut + 1 : cut + 2].isupper():  # nearly every cut
+        return False
+    return any(after.match(text, cut) and end.search(text, max(0, cut - LOOK_BACK), cut) for end, after in RUNS_ON)
+
+
+def paragraphs(text: str, *, is_wrapped: bool = False) -> Iterator[str]:
+    """A blank line ends a paragraph. So does a single newline, unless it only wraps the line.
+
+    With `is_wrapped`, as in Markdown, a line of any length may be wrapped.
+    """
+    for block in BLANK_LINE.split("\n".join(INVISIBLE.sub("", text).splitlines())):
         lines = [line.rstrip() for line in block.split("\n") if line.strip()]
-        width = max((len(line) for line in lines if " " in line.lstrip()), default=0)
-        is_list = sum(bool(LIST_ITEM.match(line)) for line in lines) > 1
-        paragraph = lines[:1]
-        for line, following in pairwise(lines):
-            if (is_list and LIST_ITEM.match(following)) or not _wraps(line, following, width):
-                yield _unwrap(paragraph)
-                paragraph = []
-            paragraph.append(following)
-        yield _unwrap(paragraph)
+        starts = _paragraph_starts(lines, is_wrapped) if len(lines) > 1 else []
+        for start, end in pairwise([0, *starts, len(lines)]):
+            yield " ".join(WRAPPED_WORD.sub("", "\n".join(map(str.strip, lines[start:end]))).split())
 
 
-def _unwrap(lines: list[str]) -> str:
-    return " ".join(WRAPPED_HYPHEN.sub("", "\n".join(lines)).split())
+def _paragraph_starts(lines: list[str], is_wrapped: bool) -> list[int]:
+    entries = _entries(lines)
+    if is_wrapped:
+        return sorted(entries - {0})
+    width = max((_columns(line) for line in lines if " " in line.lstrip() or WIDE.search(line)), default=0)
+    # An address or a menu: every line opens as a sentence would, but the last does not end as one.
+    is_menu = len(lines) > 2 and lines[-1][-1].isalnum() and not any(line.lstrip()[0].islower() for line in lines)
+    return [
+        number
+        for number, (line, following) in enumerate(pairwise(lines), start=1)
+        if number in entries or (is_menu and _is_phrase(line)) or not _wraps(line, following.lstrip(), width)
+    ]
+
+
+def _entries(lines: list[str]) -> set[int]:
+    """The lines that open an item of a list or a field of a form, however full the line above is."""
+    items, fields = ({n for n, line in enumerate(lines) if pattern.match(line)} for pattern in (LIST_ITEM, FIELD))
+    is_form = len(fields) > 1 and (0 in fields or 2 * len(fields) > len(lines))
+    return (items if len(items) > 1 else set()) | (fields if is_form else set())
+
+
+def _is_phrase(line: str) -> bool:
+    first = line.lstrip()[0]
+    return line[-1].isalnum() and (first.isupper() or first.isdigit() or bool(WIDE.match(first)))
+
+
+def _columns(line: str) -> int:
+    return len(line) if line.isascii() else len(line) + len(WIDE.findall(line))
 
 
 def _wraps(line: str, following: str, width: int) -> bool:
-    word = following.split(maxsplit=1)[0]
+    is_wide = WIDE.match(following)
+    word = following[0] if is_wide else following.split(maxsplit=1)[0]
     # People wrap by hand too, so a line counts as full some way short of the longest.
-    is_full = width < WRAP_COLUMNS.stop and len(line) + 1 + len(word) > 0.75 * max(width, WRAP_COLUMNS.start)
+    full = 0.75 * max(width, NARROWEST_WIDE if is_wide else WRAP_COLUMNS.start)
+    is_full = width < WRAP_COLUMNS.stop and _columns(line) + 1 + _columns(word) > full
     return is_full or (word[0].islower() and not line.endswith((".", "!", "?")))
 
 

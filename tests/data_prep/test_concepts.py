@@ -1,4 +1,6 @@
 import textwrap
+import time
+import unicodedata
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,10 +32,11 @@ def split(text, form, counter):
 
 
 def ink(text):
-    return "".join(text.split())
+    return "".join(c for c in text if not c.isspace() and unicodedata.category(c) not in ("Cc", "Cf"))
 
 
 BITS = ["Word", "the", "and", "Mr.", "3.5", "é", "好。", "x" * 70, "def f():", "if a:", "# note", "@", "1.", '"""']
+BITS += ["'em", "boys' ", "et al. [3]", "Wow! ", "“好。”", "他说。", "Age: 3", "\u200b"]
 BITS += [*" .,;:!?\"'()[]-\t\n\r\f", ". ", ", ", "\n\n", "\n    ", " ", " ", " "]
 TEXTS = st.lists(st.sampled_from(BITS), max_size=120).map("".join) | st.text(max_size=200)
 
@@ -95,6 +98,82 @@ def test_headings_and_list_items_on_single_lines_stay_apart():
         "Enjoy",
     ]
     assert split_text("\n".join(lines), Counter()) == lines
+
+
+SENTENCES = [
+    "I told 'em to wait.|Nobody did.|The girls' bus had gone.",
+    "It shut in the '80s.|Weeds grew.|Now it is the miners' club.",
+    "Gather 'round the fire.|It is cold.|We are runnin' late.",
+    'The nail is 3" long.|It bent.|Use a 4" one.',
+    'She wrote "soon.|Weeks passed.|Then she wrote "never" instead.',
+    'That was all."|He stood up.|"Good night.',
+    "'Sit down. Eat,' she said.|The 'boys' sat.",
+    '"Sit down. Eat," she said.|We sat.',
+    "Okoro et al. [2011] counted the bats.|As in Lind et al. [4], few were found.",
+    "Okoro et al. [4, 7] counted the bats.|Few were found.",
+    "**Boil it.**|Then pour.|*Drink it.*",
+    "Bats are few.[4]|They sleep by day.",
+    "The musical Oklahoma! opened in spring.|Was it good?|Yes!",
+    "hello!|are you there?|Thanks!|that is all.",
+    "“船已经开了。”姐姐说。|我们只好回家。",
+    "“船已经开了。”|我们都不知道。",
+    "「船は出た。」と姉は言った。|家に帰った。",
+]
+
+
+@pytest.mark.parametrize("sentences", SENTENCES)
+def test_marks_that_only_look_like_a_quotation_or_an_end_move_no_cut(sentences):
+    text = sentences.replace("|", " " if sentences.isascii() else "")
+    assert split_text(text, Counter(64)) == sentences.split("|")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Vessel: The Grey Heron of Holm", "Home port: north of the old light", "Crew: 6"],
+        ["vessel: the grey heron", "home port: holm.", "crew: six."],
+        ["The North Sea Trust for Seals", "14 Harbour Road, Upper Holm", "Orkney Islands"],
+        ["每天早上六点开往小岛的渡船", "每天下午五点返回码头的渡船", "周末加开的渡船"],
+    ],
+)
+def test_the_lines_of_a_form_or_an_address_are_a_concept_each(lines):
+    assert split_text("\n".join(lines), Counter()) == lines
+
+
+def test_a_field_may_be_wrapped():
+    text = "ANNA: I have never once missed the ferry to\nHolm Island.\nBEN: Nor have I."
+    assert split_text(text, Counter()) == [
+        "ANNA: I have never once missed the ferry to Holm Island.",
+        "BEN: Nor have I.",
+    ]
+
+
+@pytest.mark.parametrize("width", [15, 18, 22, 35])
+def test_wrapped_chinese_is_joined_without_spaces(width):
+    sentences = [
+        "渡船每天早上六点离开码头开往对面的小岛。",
+        "岛上的人靠打鱼为生已经有300年了。",
+        "冬天风大的时候船就停在港里。",
+    ]
+    assert split_text(textwrap.fill("".join(sentences), width), Counter()) == sentences
+
+
+def test_invisible_characters_make_no_concept_and_hide_no_end_but_stay_in_words():
+    text = "\ufeff\n\nIt rained.\u200b We left. \u2060\u200e\n\u200b\nAuf\u200clage\n\n\x1a"
+    assert split_text(text, Counter()) == ["It rained.", "We left.", "Auf\u200clage"]
+    assert split("\u200b", "concept", Counter()) == []
+
+
+@pytest.mark.parametrize("unit", ["'a ", 'a" ', "\u200b", "a. [", "好\n", "A: b\n", "“好。”他说。"])
+def test_repeated_marks_take_linear_time(unit):
+    start = time.process_time()
+    assert split_text("x" + unit * 20_000 + "x", Counter(10**6))
+    assert time.process_time() - start < 2
+
+
+def test_a_paragraph_of_any_length_gives_the_same_sentences():
+    sentences = [f'"Boat {number} is late. Wait," said Dr. Ito again.' for number in range(700)]
+    assert split_text(" ".join(sentences), Counter()) == sentences
 
 
 def test_each_concept_has_its_passages_role():
