@@ -17,14 +17,27 @@ END_MATTER = re.compile(
     re.MULTILINE,
 )
 ENTITY = re.compile(r"&(?:#?\w{1,8});")
+# Tags are known by name, because an article may speak of `complex<double>` or of `<STX>`.
+BREAKS = r"br|hr|p|div|poem|li|[uod]l|d[dt]|blockquote|center"
+MARKS = (
+    r"[abiqsu]|ref|references|nowiki|templatestyles|\w{0,4}include\w{0,4}|su[bp]|small|big|span|font|em|strong|abbr"
+    r"|cite|code|tt|samp|kbd|var|dfn|mark|del|ins|strike|bd[io]|ruby|r[bpt]|wbr|pre|chem|ce|math|section|score|hiero"
+    r"|gallery|timeline|graph|map(?:frame|link)|imagemap|indicator|source|syntaxhighlight"
+)
+ATTRIBUTES = r"(?:\s[^<>=]{0,40}=[^<>]{0,500}|\s?/?)"
+CELL_STYLE = re.compile(r"\b(?:colspan|rowspan|scope|style|v?align|bgcolor|width|class) ?= ?[^|\n]{1,200}\|")
+TABLE_LINE = re.compile(r"^(?:!|[^\n|]*+\|).*", re.MULTILINE)  # or prose that has a bar
+LONGEST_CELL = 8  # words
 # Lengths are bounded, so that an opening with no end costs little.
 RESIDUE = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
-        (r"<ref\b[^<>/]{0,200}>[^<]{0,2000}</ref>", ""),
-        (r"</?(?:a|b|i|br|ref|nowiki|templatestyles|\w*include\w*|su[bp]|small|span|div|poem)\b[^<>]{0,500}>", ""),
+        (r"(?i)<(ref|gallery|timeline|score|mapframe)\b[^<>]{0,500}(?<!/)>[^<]{0,2000}</\1>", ""),
+        (r"<math\b[^<>]{0,200}>[^<]{0,2000}</math>", "(formula)"),
+        (rf"(?i)</?(?:{BREAKS}){ATTRIBUTES}>", " "),
+        (rf"(?i)</?(?:{MARKS}){ATTRIBUTES}>", ""),
         (r"\{\{[^{}]{0,2000}\}\}|__[A-Z]{3,20}__|'''", ""),
-        (r"^(?:\[\[)?(?:Category:|File:|Image:|thumb\||\{\||\||! ).*", ""),
+        (r"^(?:\[\[)?(?:Category:|File:|Image:|thumb\||\{\||\|).*", ""),
         (r"\[\[(?:[^][|]{0,200}\|)?([^][|]{0,200})\]\]", r"\1"),
         (r"^(?:Section::::|BULLET::::- ?|={2,6} ?)| ?={2,6}$", ""),
         (r"^(?:Notes|Footnotes)\.?\s{0,20}\Z", ""),  # earlier in an article, such a section is part of it
@@ -43,10 +56,19 @@ def article(row: Row, options: Options) -> Iterator[Document]:
     text = ENTITY.sub(lambda entity: html.unescape(entity[0]), END_MATTER.split(text, maxsplit=1)[0])
     for pattern, replacement in RESIDUE:
         text = pattern.sub(replacement, text)
+    text = TABLE_LINE.sub(lambda line: "" if _is_table_row(line[0]) else line[0], text)
     opening, _, rest = text.partition("\n")
     passage = Passage((rest if opening.strip() == title else text).strip())
     # By title, so that an article's versions in two dumps share a split.
     yield Document((passage,), row.origin, f"article {title}" if title else None)
+
+
+def _is_table_row(line: str) -> bool:
+    """Prose has these signs too, in a norm, ||x||, and in the name of the !Kung."""
+    if CELL_STYLE.search(line) or line.startswith("! "):
+        return True
+    is_terse = all(len(cell.split()) <= LONGEST_CELL for cell in re.split(r"\|\||!!", line))
+    return (line.startswith("!") or "||" in line) and is_terse and not line.rstrip().endswith(".")
 
 
 def extracted(path: Path, options: Options) -> Iterator[Row]:
