@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from data_prep.checksums import digest
 from data_prep.document import Document, LeftOut, Passage
 from data_prep.errors import UserError
 from data_prep.sources.lines import is_compressed, read_whole, suffix_of
@@ -28,26 +29,32 @@ def read_python(path: Path, options: Options) -> Iterator[Document | LeftOut]:
 def stack(row: Row, options: Options) -> Iterator[Document]:
     """A row is a file, or a repository with a list of them."""
     files = row.values.get("files")
-    is_repository = isinstance(files, list) and all(isinstance(file, dict) for file in files)
-    for file in [Row.of(file, row.origin) for file in files or ()] if is_repository else [row]:
-        if "blob_id" in file.values and "content" not in file.values:
-            raise UserError(
-                f"{row.origin}: The Stack v2 comes with each file's blob_id but not its text. Fetch the files as its "
-                'page describes, add them as a "content" column, and prepare that'
-            )
-        yield _document(file.text("content"), file, repository=row)
+    if not (isinstance(files, list) and all(isinstance(file, dict) for file in files)):
+        yield _document(_content(row), row)
+        return
+    rows = [Row.of(file, row.origin) for file in files]
+    # Files of one repository repeat each other, so they share a split.
+    key = "repository " + digest([_content(file) for file in rows])
+    yield from (_document(_content(file), file, key) for file in rows)
 
 
 def starcoder(row: Row, options: Options) -> Iterator[Document]:
-    yield _document(STARCODER_HEADER.sub("", row.text("content")), row, repository=row)
+    yield _document(STARCODER_HEADER.sub("", row.text("content")), row)
 
 
-def _document(code: str, file: Row, *, repository: Row) -> Document:
+def _content(file: Row) -> str:
+    if "blob_id" in file.values and "content" not in file.values:
+        raise UserError(
+            f"{file.origin}: The Stack v2 comes with each file's blob_id but not its text. Fetch the files as its "
+            'page describes, add them as a "content" column, and prepare that'
+        )
+    return file.text("content")
+
+
+def _document(code: str, file: Row, split_key: str | None = None) -> Document:
     suffix = PurePosixPath(file.optional("path", "max_stars_repo_path")).suffix
     form = form_of(file.optional("lang", "language"), suffix)
-    # Files of one repository repeat each other, so they share a split.
-    name = repository.optional("repo_name", "max_stars_repo_name", "repository_name")
-    return Document((Passage(code, form),), file.origin, f"repository {name}" if name else None)
+    return Document((Passage(code, form),), file.origin, split_key)
 
 
 def _file(path: Path, options: Options, form: str) -> Document | LeftOut:

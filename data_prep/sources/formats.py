@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.document import Document, LeftOut
-from data_prep.sources import code, json_rows, markdown, parquet, problems, schemas, tables, text, wikipedia
+from data_prep.sources import code, json_rows, markdown, parquet, problems, tables, text, wikipedia
 from data_prep.sources.lines import suffix_of
 from data_prep.sources.options import ROW_OPTIONS, Options
 from data_prep.sources.row import Row
@@ -20,12 +20,19 @@ class Format:
     options: tuple[str, ...] = ("encoding",)
 
 
-def _of_rows(rows: Callable[[Path, Options], Iterator[Row]], suffixes: tuple[str, ...], *own: str) -> Format:
-    return Format(lambda path, options: schemas.documents(rows(path, options), options), suffixes, (*own, *ROW_OPTIONS))
+@dataclass(frozen=True)
+class RowFormat:
+    rows: Callable[[Path, Options], Iterator[Row]]
+    suffixes: tuple[str, ...]
+    options: tuple[str, ...]
+
+
+def _of_rows(rows: Callable[[Path, Options], Iterator[Row]], suffixes: tuple[str, ...], *own: str) -> RowFormat:
+    return RowFormat(rows, suffixes, (*own, *ROW_OPTIONS))
 
 
 TABLE_OPTIONS = ("encoding", "separator", "quotes", "header")
-FORMATS = {
+FORMATS: dict[str, Format | RowFormat] = {
     "text": Format(text.read, (".txt", ".text"), ("encoding", "separator")),
     "markdown": Format(markdown.read, (".md", ".markdown")),
     "concepts": Format(text.read_concepts, (".txt", ".text")),
@@ -44,6 +51,11 @@ NATIVE = {
 }
 READERS = FORMATS | NATIVE
 BY_SUFFIXES = {suffix: kind for kind, format_ in reversed(FORMATS.items()) for suffix in format_.suffixes}
+# What no kind reads, with what to convert it to.
+TO_CONVERT = {
+    **dict.fromkeys((".html", ".htm", ".xhtml", ".pdf", ".docx", ".doc", ".odt", ".rtf", ".epub"), "text or Markdown"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "CSV"),
+}
 
 
 def assign(paths: list[Path], kind: str, *, is_folder: bool) -> dict[Path, str]:

@@ -1,7 +1,7 @@
 """Knowledge graphs: a document is a chain of neighbouring edges, each written as a sentence.
 
 Edges get their split before they are chained. An edge's split key is one of its two ends, whichever way it points
-and whatever its relation. Only edges whose keys share a split under every held-out share are chained together.
+and whatever its relation. Only edges whose keys share a split are chained together.
 """
 
 import random
@@ -15,17 +15,18 @@ from data_prep.errors import UserError
 from data_prep.sources import edges, relations
 from data_prep.sources.edges import Edge
 from data_prep.sources.options import Options
-from data_prep.splits import HELD_OUT_SHARE
+from data_prep.sources.selection import Selection
+from data_prep.splits import split_of_key
 
 FAN = 8  # edges that a search takes from one node, so that a hub does not fill it
 LONGEST = 32  # edges in a chain
 MOST_EDGES = 20_000_000  # the graph is held in memory; ConceptNet has about 3 million in English
 
 
-def read(paths: Iterable[Path], options: Options) -> Iterator[Document | LeftOut]:
+def read(paths: Iterable[Path], options: Options, selection: Selection) -> Iterator[Document | LeftOut]:
     distinct: dict[tuple[str, str, str], Edge] = {}
     for path in paths:
-        for edge in edges.read(path, options):
+        for edge in edges.read(path, options, selection):
             if isinstance(edge, LeftOut):
                 yield edge
             elif distinct.setdefault(_identity(edge), edge) is not edge:
@@ -34,10 +35,10 @@ def read(paths: Iterable[Path], options: Options) -> Iterator[Document | LeftOut
                 raise UserError(f"{path}: more than the limit of {MOST_EDGES:,} edges; prepare it as several sources")
 
     rng = random.Random(options.seed)
-    bands = defaultdict(list)
+    splits = defaultdict(list)
     for _, edge in sorted(distinct.items()):
-        bands[_band(_split_key(edge))].append(edge)
-    chains = [chain for band in bands.values() for chain in _chains(band, rng)]
+        splits[split_of_key(_split_key(edge))].append(edge)
+    chains = [chain for group in splits.values() for chain in _chains(group, rng)]
     rng.shuffle(chains)  # so that any prefix has every split
     for chain in chains:
         passages = tuple(Passage(relations.sentence(*edge), "concept") for edge in chain)
@@ -57,19 +58,10 @@ def _split_key(edge: Edge) -> str:
     return "node " + min(_ends(edge), key=lambda node: hash64(b"end " + node.encode()))
 
 
-def _band(key: str) -> tuple[bool, int]:
-    """Which held-out split the key is in, and how many halvings of the share it takes to move it into training."""
-    position = hash64(key.encode()) / 2**64
-    share, halvings = HELD_OUT_SHARE, 0
-    while halvings < 64 and (position < share or position >= 1 - share):
-        share, halvings = share / 2, halvings + 1
-    return halvings > 0 and position > 0.5, halvings
-
-
-def _chains(band: list[Edge], rng: random.Random) -> list[list[Edge]]:
+def _chains(group: list[Edge], rng: random.Random) -> list[list[Edge]]:
     """Every edge once. Following edges from head to tail reads best, so other ways only mend what that leaves alone."""
-    rng.shuffle(band)
-    forward = list(_searches(band, both_ways=False))
+    rng.shuffle(group)
+    forward = list(_searches(group, both_ways=False))
     mended = list(_searches([chain[0] for chain in forward if len(chain) == 1], both_ways=True))
     chains = [chain for chain in (*forward, *mended) if len(chain) > 1]
     passing = defaultdict(list)  # the chains through each node, each of which may take one more edge there
@@ -85,13 +77,13 @@ def _chains(band: list[Edge], rng: random.Random) -> list[list[Edge]]:
     return chains
 
 
-def _searches(band: list[Edge], *, both_ways: bool) -> Iterator[list[Edge]]:
+def _searches(group: list[Edge], *, both_ways: bool) -> Iterator[list[Edge]]:
     """Breadth first. A node's list only shrinks, so a hub costs no more than its edges."""
     waiting = defaultdict(list)
-    for edge in band:
+    for edge in group:
         for node in _ends(edge)[: 1 + both_ways]:
             waiting[node].append(edge)
-    unused = set(band)
+    unused = set(group)
     for start in list(waiting):
         while waiting[start]:
             chain: list[Edge] = []

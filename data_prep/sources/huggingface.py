@@ -36,7 +36,7 @@ class HuggingFace:
         with self._explained():
             if self.path.is_dir():
                 return sum(path.stat().st_size for path in content_files(self.path))
-            split = (self._open().info.splits or {}).get(self.options.split)
+            split = (self._open().info.splits or {}).get(self.options.own_split)
             return int(split and split.num_bytes or sum(file.size or 0 for file in self._hub().siblings))  # noqa: RUF021
 
     def documents(self) -> Iterator[Document | LeftOut]:
@@ -58,14 +58,16 @@ class HuggingFace:
             options.allow(*ROW_OPTIONS, "split", of="a data set from save_to_disk")
             saved = datasets.load_from_disk(str(self.path))
             if not isinstance(saved, dict):
+                if options.split not in (None, str(saved.split or "train")):
+                    raise UserError(f"hf:{self.location} was saved as one split: leave out ,split={options.split}")
                 return saved
-            if options.split not in saved:
+            if options.own_split not in saved:
                 raise UserError(f"hf:{self.location} has the splits {', '.join(saved)}: add ,split=NAME")
-            return saved[options.split]
+            return saved[options.own_split]
         # The commit is pinned, so that the rows are those of the fingerprint.
         name, commit = (str(self.path.resolve()), None) if self.path.is_dir() else (self._hub().id, self._hub().sha)
         return datasets.load_dataset(
-            name, options.config, data_dir=options.folder, split=options.split, revision=commit, streaming=True
+            name, options.config, data_dir=options.folder, split=options.own_split, revision=commit, streaming=True
         )
 
     def _hub(self) -> Any:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -23,7 +24,12 @@ def _open_zstd(path: Path) -> Any:
     return pyarrow.input_stream(path.open("rb"), compression="zstd")
 
 
-COMPRESSED: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".zst": _open_zstd}
+COMPRESSED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
 
 
 def is_compressed(path: Path) -> bool:
@@ -59,7 +65,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
                 yield number, line.removeprefix("\ufeff") if number == 1 else line
     except UnicodeError as error:
         raise UserError(f"{path}, line {number + 1} or later: not {encoding} text; {remedy}") from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{path}, line {number + 1}: cannot be read ({error})") from error
 
 

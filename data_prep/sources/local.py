@@ -10,13 +10,14 @@ from pathlib import Path
 
 from data_prep.document import Document, LeftOut
 from data_prep.errors import UserError
-from data_prep.sources import graphs
+from data_prep.sources import graphs, schemas
 from data_prep.sources.folders import WILDCARD, base_folder, matches, walk
-from data_prep.sources.formats import FORMATS, NATIVE, READERS, RECORDS, TABLE_OPTIONS, assign
+from data_prep.sources.formats import FORMATS, NATIVE, READERS, RECORDS, TABLE_OPTIONS, TO_CONVERT, RowFormat, assign
 from data_prep.sources.lines import is_compressed, suffix_of, uncompressed
 from data_prep.sources.options import Options
 from data_prep.sources.row import NoText
 from data_prep.sources.schemas import SCHEMAS
+from data_prep.sources.selection import SPLIT, Selection
 
 COMPRESSION = 3  # usual for text; gzip's own record of the size is wrong for large or joined files
 
@@ -38,28 +39,46 @@ class LocalFiles:
 
     def fingerprint(self) -> str:
         files, _ = self._list()
+        # Here split=train is not the same as no split=, though `Options.given` has it so.
+        salt = " ".join([*files.values(), *filter(None, [self.options.split])])
         with self._readable():
-            return digest_files(files, base=self._base(), salt=" ".join(files.values()))
+            return digest_files(files, base=self._base(), salt=salt)
 
     def size(self) -> int:
         files, _ = self._list()
         return sum(
             path.stat().st_size * (COMPRESSION if is_compressed(path) or kind == "parquet" else 1)
-            for path, kind in files.items()
+            for path, kind in self._wanted(files, Selection(self.options.split)).items()
         )
 
     def documents(self) -> Iterator[Document | LeftOut]:
         files, left_out = self._list()
+        selection = Selection(self.options.split)
+        files = self._wanted(files, selection)
         yield from left_out
         with self._readable():
-            yield from self._read(files)
+            for item in self._read(files, selection):
+                yield from selection.left_out()
+                yield item
+        selection.check(self.location)
+        yield from selection.left_out()
 
-    def _read(self, files: dict[Path, str]) -> Iterator[Document | LeftOut]:
+    def _wanted(self, files: dict[Path, str], selection: Selection) -> dict[Path, str]:
+        return {path: kind for path, kind in files.items() if selection.wants(path, has_rows=self._has_rows(kind))}
+
+    def _has_rows(self, kind: str) -> bool:
+        return isinstance(READERS[kind], RowFormat)
+
+    def _read(self, files: dict[Path, str], selection: Selection) -> Iterator[Document | LeftOut]:
         for path, kind in files.items():
             schema = kind if kind in NATIVE else self.kind if self.kind in SCHEMAS else self.options.schema
-            has_text = False
+            reader, options, has_text = READERS[kind], replace(self.options, schema=schema), False
+            if isinstance(reader, RowFormat):
+                items = schemas.documents(selection.rows(reader.rows(path, options), path), options)
+            else:
+                items = reader.read(path, options)
             try:
-                for item in READERS[kind].read(path, replace(self.options, schema=schema)):
+                for item in items:
                     has_text = True
                     yield item
             except NoText:
@@ -79,14 +98,15 @@ class LocalFiles:
         with self._readable():
             found = list(self._find())
             paths = [item for item in found if isinstance(item, Path)]
-            files = self._assign_kinds(paths)
+            # A page is at least text, so a kind that is named may take it as it stands.
+            files = self._assign_kinds([path for path in paths if suffix_of(path) not in TO_CONVERT or _is_page(path)])
             left_out = [item for item in found if isinstance(item, LeftOut)]
-            left_out += [LeftOut("other kind of file", str(path)) for path in paths if path not in files]
+            left_out += [LeftOut(_why_unread(path), str(path)) for path in paths if path not in files]
             if not files:
                 raise UserError(self._why_nothing(left_out))
             if not any(path.stat().st_size for path in files):
                 raise UserError(f"{self.location} is empty")
-        self.options.allow(*self._usable_options(set(files.values())), of=self.location)
+        self.options.allow(*self._usable_options(set(files.values())), SPLIT, of=self.location)
         return files, left_out
 
     def _find(self) -> Iterable[Path | LeftOut]:
@@ -109,13 +129,18 @@ class LocalFiles:
     def _why_nothing(self, left_out: list[LeftOut]) -> str:
         if not left_out:
             return f"{self.location} matches no file" if self.is_glob else f"{self.location} is empty"
+        if self.path.is_file() and (form := TO_CONVERT.get(suffix_of(self.path))):
+            return f"{self.location} must be converted to {form} first: {suffix_of(self.path)} files are not read"
         name_kind = f"name its kind ({', '.join(FORMATS)}), as in text:{self.location}"
         if self.kind in SCHEMAS:
             name_kind = f"name its kind ({', '.join(RECORDS)}), as in jsonl:{self.location},schema={self.kind}"
         if self.path.is_file():
             return f"the suffix of {self.location} does not say how to read it: {name_kind}"
         reasons = ", ".join(f"{reason}: {count}" for reason, count in Counter(x.reason for x in left_out).items())
-        return f"{self.location} holds no file to read ({reasons}): list the files with a glob, or {name_kind}"
+        remedy = f"list the files with a glob, or {name_kind}"
+        if any(suffix_of(Path(item.origin)) in TO_CONVERT for item in left_out):
+            remedy = "convert them first"
+        return f"{self.location} holds no file to read ({reasons}): {remedy}"
 
     @contextmanager
     def _readable(self) -> Iterator[None]:
@@ -133,10 +158,22 @@ class GraphFiles(LocalFiles):
         return dict.fromkeys(tables if self.path.is_dir() and tables else paths, "graph")
 
     def _usable_options(self, kinds: set[str]) -> Iterable[str]:
-        return (*TABLE_OPTIONS, "seed")
+        return (*TABLE_OPTIONS, "relation", "seed")
 
-    def _read(self, files: dict[Path, str]) -> Iterator[Document | LeftOut]:
-        return graphs.read(files, self.options)
+    def _has_rows(self, kind: str) -> bool:
+        return True
+
+    def _read(self, files: dict[Path, str], selection: Selection) -> Iterator[Document | LeftOut]:
+        return graphs.read(files, self.options, selection)
+
+
+def _is_page(path: Path) -> bool:
+    return "htm" in suffix_of(path)
+
+
+def _why_unread(path: Path) -> str:
+    form = TO_CONVERT.get(suffix_of(path))
+    return f"file that must be converted to {form} first" if form else "other kind of file"
 
 
 def digest_files(paths: Iterable[Path], *, base: Path, salt: str) -> str:

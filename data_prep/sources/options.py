@@ -11,13 +11,15 @@ SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 CHOICES = {"rows": ("documents", "sentences", "concepts"), "quotes": ("yes", "no")}
 NUMBERS = ("header", "solutions", "seed")
 ROW_OPTIONS = ("column", "rows", "group", "schema", "solutions", "prompt", "response")
+# What is taken where these are not given. Saying so changes no fingerprint, but can settle a doubt.
+USUAL = {"split": "train", "quotes": "yes"}
 
 
 @dataclass(frozen=True)
 class Options:
     encoding: str = "UTF-8"
     separator: str | None = None  # between cells, or between the documents of a text file
-    quotes: str = "yes"
+    quotes: str | None = None
     header: int | None = None  # its line, or 0 if there is none
     column: str | None = None
     rows: str | None = None
@@ -27,7 +29,8 @@ class Options:
     prompt: str | None = None
     response: str | None = None  # a column, or the second of two aligned files
     seed: int = 0
-    split: str = "train"
+    relation: str | None = None  # its column
+    split: str | None = None
     config: str | None = None
     folder: str | None = None
     revision: str | None = None
@@ -38,15 +41,23 @@ class Options:
         names = map(str.lower, parts[::2])
         return cls(**{name: _value(name, value) for name, value in zip(names, parts[1::2], strict=True)})
 
+    @property
+    def own_split(self) -> str:
+        """The split to read of a data set that is stored split by split."""
+        return self.split or USUAL["split"]
+
     def given(self) -> dict[str, str | int]:
-        """Those that differ from their defaults."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        """Those that differ from what is taken without them."""
+        return {name: value for name, value in self._named().items() if value != USUAL.get(name)}
 
     def allow(self, *names: str, of: str) -> None:
         """An option that would do nothing is a mistake."""
-        if others := [name for name in self.given() if name not in names]:
+        if others := [name for name in self._named() if name not in names]:
             takes = f"its options are {', '.join(names)}" if names else "it takes none"
             raise UserError(f"{of} has no use for the option {others[0]}=: {takes}")
+
+    def _named(self) -> dict[str, str | int]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
 
 def column_name(name: object) -> str:
@@ -72,4 +83,4 @@ def _value(name: str, value: str) -> Any:
             raise UserError(f"encoding={value} is not a text encoding, such as cp1252 or utf-16") from error
     if name == "separator":
         return SEPARATORS.get(value, value)
-    return column_name(value) if name in ("column", "group", "schema") else value
+    return column_name(value) if name in ("column", "group", "schema", "relation") else value

@@ -1,10 +1,10 @@
 """Parallel text: a sentence and its translation are a document of a prompt and a response."""
 
-import re
 from collections.abc import Iterator
 
 from data_prep.document import Document, LeftOut, Passage, Role
 from data_prep.errors import UserError
+from data_prep.fingerprints import normalised
 from data_prep.sources.options import Options, column_name
 from data_prep.sources.row import NoText, Row
 
@@ -36,5 +36,5 @@ def pair(prompt: str, response: str, origin: str) -> Document | LeftOut:
     if not (prompt and response):
         return LeftOut("pair with an empty side", origin)
     # By the prompt's words alone: corpora repeat a sentence with other spacing, or with another translation.
-    key = "pair " + re.sub(r"[\W_]+", "", prompt.casefold())
+    key = "pair " + normalised(prompt).decode()
     return Document((Passage(prompt, "concept", Role.PROMPT), Passage(response, "concept", Role.RESPONSE)), origin, key)

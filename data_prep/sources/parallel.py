@@ -14,6 +14,7 @@ from data_prep.sources.lines import read_lines, suffix_of, uncompressed
 from data_prep.sources.local import LocalFiles
 from data_prep.sources.options import Options
 from data_prep.sources.row import Row
+from data_prep.sources.selection import SPLIT, Selection
 
 # WMT's tables, such as news-commentary-v18.de-en.tsv, name their columns here. They have no header and no quoting.
 LANGUAGES = re.compile(r"(?:^|[._])([a-z]{2,3})-([a-z]{2,3})\.tsv$")
@@ -26,12 +27,12 @@ def open_parallel(location: str, options: Options) -> "ParallelRows | AlignedFil
 
 
 class ParallelRows(LocalFiles):
-    def _read(self, files: dict[Path, str]) -> Iterator[Document | LeftOut]:
+    def _read(self, files: dict[Path, str], selection: Selection) -> Iterator[Document | LeftOut]:
         bare = {path: languages for path in files if (languages := self._columns_in_name(path))}
         for path, languages in bare.items():
-            rows = tables.rows(path, replace(self.options, header=0, quotes="no"))
+            rows = selection.rows(tables.rows(path, replace(self.options, header=0, quotes="no")), path)
             yield from schemas.documents((_named(row, languages) for row in rows), self.options)
-        yield from super()._read({path: kind for path, kind in files.items() if path not in bare})
+        yield from super()._read({path: kind for path, kind in files.items() if path not in bare}, selection)
 
     def _columns_in_name(self, path: Path) -> tuple[str, ...] | None:
         found = LANGUAGES.search(uncompressed(path).name.lower())
@@ -54,10 +55,10 @@ def _named(row: Row, languages: tuple[str, ...]) -> Row:
 
 class AlignedFiles:
     def __init__(self, location: str, options: Options) -> None:
-        options.allow("encoding", "response", of=location)
+        options.allow("encoding", "response", SPLIT, of=location)
         if not options.response:
             raise UserError(f"parallel:{location} needs the file of its translations: add ,response=FILE")
-        self.encoding = options.encoding
+        self.encoding, self.split = options.encoding, options.split
         self.sides = [LocalFiles(side, "text", Options()) for side in (location, options.response)]
         self.name, self.paths = self.sides[0].name, [side.path for side in self.sides]
         if not self.paths[1].is_file():
@@ -72,6 +73,11 @@ class AlignedFiles:
         return sum(side.size() for side in self.sides)
 
     def documents(self) -> Iterator[Document | LeftOut]:
+        selection = Selection(self.split)
+        if not selection.wants(self.paths[0], has_rows=False):
+            selection.check(str(self.paths[0]))
+            yield from selection.left_out()
+            return
         # Counted first, so that no wrong pair is ever embedded.
         counts = [self._last_filled_line(path) for path in self.paths]
         if counts[0] != counts[1]:

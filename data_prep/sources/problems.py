@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from data_prep.document import Document, LeftOut, Passage, Role
-from data_prep.errors import UserError
+from data_prep.fingerprints import normalised
 from data_prep.sources import json_rows, markdown
 from data_prep.sources.lines import read_whole
 from data_prep.sources.options import Options
@@ -36,7 +35,7 @@ def apps_folder(path: Path, options: Options) -> Iterator[Row]:
 def apps(row: Row, options: Options) -> Iterator[Document | LeftOut]:
     question = row.text("question")
     prompt = [*_statement(question, row.origin), Passage(row.optional("starter_code"), "python")]
-    solutions = [Passage(row.as_text(code, "solutions"), "python") for code in _list(row, "solutions")]
+    solutions = [Passage(row.as_text(code, "solutions"), "python") for code in json_rows.list_in(row, "solutions")]
     return _documents(row, options, question, prompt, solutions)
 
 
@@ -45,11 +44,11 @@ def code_contests(row: Row, options: Options) -> Iterator[Document | LeftOut]:
     prompt = [Passage(description), *map(Passage, _limits(row))]
     solutions = [
         Passage(solution.text("solution"), _language(solution.values.get("language")))
-        for solution in _records(row, "solutions")
+        for solution in json_rows.records_in(row, "solutions")
     ]
     tests = [
         f"Input:\n{test.text('input').strip()}\nOutput:\n{test.text('output').strip()}"
-        for test in _records(row, "public_tests")
+        for test in json_rows.records_in(row, "public_tests")
     ]
     short = [Passage(test, "code", Role.PROMPT) for test in tests if len(test) <= LONGEST_TEST]
     return _documents(row, options, description, prompt, solutions, short[:1])
@@ -67,7 +66,7 @@ def _documents(
         yield LeftOut("no text", row.origin)
         return
     # By its words, not its number: APPS reuses numbers between its parts, and shares problems with CodeContests.
-    key = "problem " + re.sub(r"[\W_]+", "", statement.casefold())[:200]
+    key = "problem " + normalised(statement).decode()[:200]
     opening = [replace(passage, role=Role.PROMPT) for passage in prompt if passage.text.strip()]
     distinct = list(dict.fromkeys(solution for solution in solutions if solution.text.strip()))
     kept = distinct[: options.solutions]
@@ -101,22 +100,3 @@ def _language(label: object) -> str:
     """Hugging Face stores a number, and the original a name."""
     names = {"PYTHON": 1, "CPP": 2, "PYTHON3": 3, "JAVA": 4}
     return CONTEST_LANGUAGES.get(label if isinstance(label, int) else names.get(str(label), 0), "code")
-
-
-def _list(row: Row, column: str) -> list[Any]:
-    """A list, however it was stored: as itself, as JSON in a string, or as a record of parallel lists."""
-    value = row.values.get(column)
-    if isinstance(value, str):
-        value = json_rows.parse(value, f"{row.origin}, {column}") if value.strip() else None
-    if isinstance(value, dict) and all(isinstance(part, list) for part in value.values()):
-        value = [dict(zip(value, parts, strict=True)) for parts in zip(*value.values(), strict=False)]
-    if not isinstance(value, list | None):
-        raise UserError(f'{row.origin}: "{column}" should be a list, not {value!r:.60}')
-    return value or []
-
-
-def _records(row: Row, column: str) -> list[Row]:
-    records = _list(row, column)
-    if not all(isinstance(record, dict) for record in records):
-        raise UserError(f'{row.origin}: "{column}" should be a list of records, not {records!r:.60}')
-    return [Row.of(record, row.origin) for record in records]

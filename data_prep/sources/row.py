@@ -1,5 +1,7 @@
 """What every record format yields, and every schema reads."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,6 +11,7 @@ from data_prep.errors import UserError
 from data_prep.sources.options import column_name
 
 _name = lru_cache(maxsize=1024)(column_name)
+HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # as where a text was cut short in the middle of an emoji
 
 
 class NoText(UserError):
@@ -45,13 +48,21 @@ class Row:
         """The first of these columns that holds text."""
         return next((text for column in columns if (text := self.as_text(self.values.get(column), column))), "")
 
+    def label(self, column: str) -> str:
+        """A name or a number that marks the row, such as its document's; empty if there is none."""
+        value = self.values.get(column)
+        return "" if is_null(value) else str(value).strip()
+
     def as_text(self, value: object, column: str) -> str:
         """Null is no text."""
-        if not isinstance(value, str | None):
+        if is_null(value):
+            return ""
+        if not isinstance(value, str):
             raise UserError(f'{self.origin}: "{column}" should be a string, not {value!r:.60}')
-        text = (value or "").replace("\0", " ")  # fixed-width exports pad with NUL
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"{self.origin}: {text[error.start]!a} is half a character, not valid Unicode") from error
-        return text
+        text = value.replace("\0", " ")  # fixed-width exports pad with NUL
+        return text if text.isascii() else HALF_A_CHARACTER.sub("\ufffd", text)
+
+
+def is_null(value: object) -> bool:
+    """pandas has NaN for a missing value."""
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 
+from data_prep.chunks import Seen
 from data_prep.document import Document, LeftOut, Passage
 from data_prep.errors import UserError
-from data_prep.sources import code, pairs, papers, problems, wikipedia
+from data_prep.sources import chats, code, pairs, papers, problems, wikipedia
 from data_prep.sources.options import Options
 from data_prep.sources.row import Row
 
@@ -40,6 +42,7 @@ SCHEMAS = {
             {"repo_name", "files"},
         ),
     ),
+    "chat": Schema(chats.of_row, chats.SIGNS),
 }
 
 
@@ -62,18 +65,34 @@ def implied_by(data_set: str, options: Options) -> str | None:
 
 
 def documents(rows: Iterable[Row], options: Options) -> Iterator[Document | LeftOut]:
-    for (schema, group), run in groupby(rows, key=lambda row: _reading(row, options)):
-        if schema:
-            for row in run:
-                yield from schema.documents(row, options)
-        elif group is not None or options.rows in ("sentences", "concepts"):
-            yield from _joined(run, options, split_key=group)
-        else:
-            yield from (Document(_passages(row, options), row.origin) for row in run)
+    with closing(Seen()) as groups:
+        last = None
+        for (schema, group), run in groupby(rows, key=lambda row: _reading(row, options)):
+            if schema:
+                for row in run:
+                    yield from schema.documents(row, options)
+            elif group is not None:
+                if group != last and not groups.add(group.encode()):
+                    raise _scattered(next(run), group)
+                last = group
+                yield from _joined(run, options)  # noqa: B031 (the other use ends the loop)
+            elif options.rows in ("sentences", "concepts"):
+                yield from _joined(run, options)
+            else:
+                yield from (Document(_passages(row, options), row.origin) for row in run)
+
+
+def _scattered(row: Row, group: str) -> UserError:
+    return UserError(
+        f"{row.origin}: the rows of {group:.80} are not together, or two documents share that name; sort the rows by "
+        "that column, or after the path add ,group=COLUMN to name another, or ,rows=documents if each row stands alone"
+    )
 
 
 def _recognise(columns: Collection[str]) -> Schema | None:
-    return next((s for s in SCHEMAS.values() if any(sign.issubset(columns) for sign in s.signs)), None)
+    schema = next((s for s in SCHEMAS.values() if any(sign.issubset(columns) for sign in s.signs)), None)
+    # Questions about a text often lie in columns beside it.
+    return None if schema is SCHEMAS["chat"] and any(column in columns for column in TEXT_COLUMNS) else schema
 
 
 def _reading(row: Row, options: Options) -> tuple[Schema | None, str | None]:
@@ -85,14 +104,14 @@ def _reading(row: Row, options: Options) -> tuple[Schema | None, str | None]:
     if options.group and options.group not in row.values:
         raise UserError(f"{row.origin}: group={options.group} is not among the columns {list(row.values)!r:.200}")
     column = options.group or next((column for column in GROUP_COLUMNS if column in row.values), None)
-    if column is None or options.rows == "documents" or row.values[column] in (None, ""):
+    if column is None or options.rows == "documents" or not row.label(column):
         if options.rows is None and options.column is None and _text_column(row) == "sentence":
             raise UserError(
                 f"{row.origin}: nothing says which sentences belong together; add ,group=COLUMN after the path, "
                 "or ,rows=sentences if they are one running text, or ,rows=documents if each stands alone"
             )
         return None, None
-    return None, f"document {str(row.values[column]).strip()!a}"
+    return None, f"{column} {row.label(column)!r}"
 
 
 def _text_column(row: Row) -> str:
@@ -106,7 +125,7 @@ def _passages(row: Row, options: Options) -> tuple[Passage, ...]:
     return (Passage(row.as_text(value, column), "concept" if options.rows == "concepts" else "prose"),)
 
 
-def _joined(rows: Iterable[Row], options: Options, *, split_key: str | None) -> Iterator[Document | LeftOut]:
+def _joined(rows: Iterable[Row], options: Options) -> Iterator[Document | LeftOut]:
     passages: list[Passage] = []
     origin, length = "", 0
     for row in rows:
@@ -114,10 +133,10 @@ def _joined(rows: Iterable[Row], options: Options, *, split_key: str | None) -> 
             yield LeftOut("no text", row.origin)
             continue
         if length > STRETCH:
-            yield Document(tuple(passages), origin, split_key)
+            yield Document(tuple(passages), origin)
             passages, origin, length = [], "", 0
         origin = origin or row.origin
         passages += found
         length += sum(len(passage.text) for passage in found)
     if passages:
-        yield Document(tuple(passages), origin, split_key)
+        yield Document(tuple(passages), origin)

@@ -15,6 +15,7 @@ from data_prep.sources.schemas import is_header
 OPENING = 100  # lines in which the header is looked for
 NULLS = {"NULL", "null", "NaN", "nan", "NA", "N/A", "#N/A", "\\N"}
 NUMBER = re.compile(r"[\d.]+")
+ID = re.compile(r"[A-Za-z_-]*+\d[\w-]*+")
 
 Cells = tuple[int, list[str]]  # the line that a row starts on, and its cells
 
@@ -43,14 +44,20 @@ def cells(path: Path, options: Options, separator: str, *, after: int = 0) -> It
     """The rows below line `after` that are not blank."""
     csv.field_size_limit(LIMIT)
     lines = (line for _, line in islice(read_lines(path, options.encoding), after, None))
-    quoting = csv.QUOTE_MINIMAL if options.quotes == "yes" else csv.QUOTE_NONE
+    quoting = csv.QUOTE_NONE if options.quotes == "no" else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
     number = after + 1
     try:
         for row in reader:
+            last = after + reader.line_num
+            if last > number and options.quotes is None and _swallows_rows(row, separator):
+                raise UserError(
+                    f"{path}, line {number}: a quoted cell runs on to line {last}, over what look like rows; after "
+                    "the path, add ,quotes=no if quotation marks are part of the text, or ,quotes=yes if it is one cell"
+                )
             if any(row := [cell.strip() for cell in row]):
                 yield number, row
-            number = after + reader.line_num + 1
+            number = last + 1
     except csv.Error as error:
         raise UserError(
             f"{path}, line {number}: a quoted cell does not end properly ({error}); "
@@ -83,6 +90,15 @@ def find_header(opening: Iterable[Cells], accept: Callable[[list[str]], bool]) -
             return number, names
         widest_above = max(widest_above, filled) if filled else 0
     return None
+
+
+def _swallows_rows(row: list[str], separator: str) -> bool:
+    """Whether each line of a row would be a whole row, as when one stray quotation mark closes another."""
+    lines = [line.split(separator) for line in separator.join(row).split("\n") if line.strip()]
+    if len(row) < 2 or len(lines) < 2 or any(len(line) != len(row) or not line[0] for line in lines):
+        return False
+    # Prose has commas of its own, so there it also takes a column of ids.
+    return separator == "\t" or any(all(map(ID.fullmatch, column)) for column in zip(*lines, strict=True))
 
 
 def _layout(path: Path, options: Options) -> tuple[str, int, list[str]]:

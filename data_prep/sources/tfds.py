@@ -22,7 +22,7 @@ class Tfds:
         options.allow(*ROW_OPTIONS, "split", of="tfds:")
         self.location, self.builder = location, _builder(location)
         info = self.builder.info
-        if options.split not in info.splits:
+        if options.own_split not in info.splits:
             raise UserError(f"tfds:{location} has the splits {', '.join(info.splits)}: add ,split=NAME")
         if info.file_format is None or info.file_format.value != "array_record":
             raise UserError(f"tfds:{location} is not stored as ArrayRecord: {_how_to_build(info.name)}")
@@ -33,7 +33,7 @@ class Tfds:
         return digest_files(self._files(), base=Path(self.builder.data_dir), salt="tfds")
 
     def size(self) -> int:
-        return int(self.builder.info.splits[self.options.split].num_bytes) or sum(
+        return int(self.builder.info.splits[self.options.own_split].num_bytes) or sum(
             f.stat().st_size for f in self._files()
         )
 
@@ -41,14 +41,14 @@ class Tfds:
         return schemas.documents(self.rows(), self.options)
 
     def _files(self) -> list[Path]:
-        files = [Path(path) for path in self.builder.info.splits[self.options.split].filepaths]
+        files = [Path(path) for path in self.builder.info.splits[self.options.own_split].filepaths]
         if missing := [file for file in files if not file.is_file()]:
             raise UserError(f"{missing[0]} is missing: {_how_to_build(self.name)}")
         return files
 
     def rows(self) -> Iterator[Row]:
         try:
-            source = self.builder.as_data_source(split=self.options.split)
+            source = self.builder.as_data_source(split=self.options.own_split)
             for start in range(0, len(source), BATCH):
                 numbers = range(start, min(start + BATCH, len(source)))
                 for number, record in zip(numbers, source.__getitems__(list(numbers)), strict=True):
@@ -89,11 +89,11 @@ def _how_to_build(name: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """TFDS gives text as bytes, and lists as arrays. Bytes that are not UTF-8 are refused if they are ever read."""
+    """TFDS gives text as bytes, and lists as arrays."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}
     if isinstance(value, list):
         return [_plain(part) for part in value]
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,11 +1,12 @@
 import gzip
 import json
+import lzma
 
 import pytest
 
 from data_prep.document import Document, LeftOut, Passage
 from data_prep.errors import UserError
-from data_prep.sources import Source, lines, text
+from data_prep.sources import Source, divide, lines, text
 
 
 def read(path, content):
@@ -28,6 +29,7 @@ SAVED = {
     "crlf": lambda name, content: (name, content.replace("\n", "\r\n")),
     "cr": lambda name, content: (name, content.replace("\n", "\r")),
     "gzip": lambda name, content: (f"{name}.gz", gzip.compress(content.encode())),
+    "xz": lambda name, content: (f"{name}.xz", lzma.compress(content.encode())),
     "capitals": lambda name, content: (name.upper(), content),
 }
 
@@ -72,6 +74,45 @@ def test_a_broken_line_is_named_with_its_cause(tmp_path, line, cause):
 def test_damaged_gzip_is_refused(tmp_path, content):
     with pytest.raises(UserError, match=r"a\.txt\.gz, line \d+: cannot be read"):
         read(tmp_path / "a.txt.gz", content)
+
+
+def test_damaged_xz_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"a\.txt\.xz, line 1: cannot be read"):
+        read(tmp_path / "a.txt.xz", b"This is not compressed at all.")
+
+
+def test_nan_is_no_text_and_half_a_character_is_marked(tmp_path):
+    path = tmp_path / "a.jsonl"
+    assert read(path, '{"text": NaN}\n{"text": "Smile \\ud83d. \\ud83d\\ude00", "doc_id": NaN}') == [
+        LeftOut("no text", f"{path}, line 1"),
+        Document((Passage("Smile \ufffd. 😀"),), f"{path}, line 2"),
+    ]
+
+
+@pytest.mark.parametrize("spec", ["{}/a.html", "{}/a.PDF", "{}/a.docx", "text:{}/a.docx", "{}"])
+def test_what_no_kind_reads_must_be_converted_first(tmp_path, spec):
+    for name in ("a.html", "a.PDF", "a.docx"):
+        (tmp_path / name).write_text("<p>One.</p>")
+    with pytest.raises(UserError, match="must be converted to text or Markdown first") as error:
+        Source.parse(spec.format(tmp_path)).fingerprint()
+    assert "text:" not in str(error.value)
+
+
+def ebook(words):
+    return (
+        "The Project Gutenberg eBook of Tides\n\nTitle: Tides\n\n"
+        "*** START OF THE PROJECT GUTENBERG EBOOK TIDES,\nAND OTHER TALES ***\n\nProduced by A. Reader and\nfriends\n\n"
+        f"{words}\n\nEnd of the Project Gutenberg EBook of Tides\n\n"
+        "*** END OF THE PROJECT GUTENBERG EBOOK TIDES ***\n\nThe Project Gutenberg licence follows.\n"
+    )
+
+
+def test_project_gutenbergs_header_and_licence_are_left_out_and_reported(tmp_path):
+    items = read(tmp_path / "a.txt", ebook("The tide rose.\n\nIt fell.") + ebook("A second book."))
+    assert passages(items) == [(Passage("The tide rose.\n\nIt fell."),), (Passage("A second book."),)]
+    assert {item.reason for item in items if isinstance(item, LeftOut)} == {"Project Gutenberg's header or licence"}
+    essay = "Its books open with *** START OF THE PROJECT GUTENBERG EBOOK *** and a title."
+    assert passages(read(tmp_path / "b.txt", essay)) == [(Passage(essay),)]
 
 
 def test_a_line_or_a_parsed_file_past_the_limit_is_refused(tmp_path, monkeypatch):
@@ -124,6 +165,24 @@ def test_text_between_two_rules_is_not_front_matter(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("page", "texts"),
+    [
+        ("---\n\nNote: read on\n\n---\n\nEnd", ["Note: read on", "End"]),
+        ("---\nPart one: the ferry\n\nIt left at six.\n\n---\nEnd", ["Part one: the ferry", "It left at six.", "End"]),
+        ("---\n# Ferries\n\n---\nEnd", ["Ferries", "End"]),
+        ("---\n\ntitle: Ferries: a history\n# draft\ntags:\n- sea\nLast edit: May\n---\nEnd", ["End"]),
+        ("Put a Set<Object> in <file name> if a<b and b>c.", ["Put a Set<Object> in <file name> if a<b and b>c."]),
+        ("Run\n\n<command>\n\n<div>Keep Box<T> here</div>", ["Run", "<command>", "Keep Box<T> here"]),
+        ('Press <kbd>Q</kbd><img src="q.png"> or<br>wait<!-- long --> <b>now', ["Press Q or wait now"]),
+        ("A well-\nworn coat from\nParis, 小\n岛", ["A well-worn coat from Paris, 小岛"]),
+        ("**Vessel:** Heron  \n**Crew:** six", ["Vessel: Heron\n\nCrew: six"]),
+    ],
+)
+def test_markdown_keeps_what_only_looks_like_markup(tmp_path, page, texts):
+    assert passages(read(tmp_path / "a.md", page)) == [tuple(map(Passage, texts))]
+
+
 def test_markdown_too_deep_to_parse_is_refused_rather_than_dropped(tmp_path):
     with pytest.raises(UserError, match="deeper than the limit"):
         read(tmp_path / "a.md", ">" * 150 + " Deep.")
@@ -136,7 +195,7 @@ def book(gap):
 @pytest.mark.parametrize("gap", ["\n\n", "\n", " "])
 def test_one_book_becomes_many_documents_of_whole_sentences(tmp_path, gap):
     parts = ["".join(passage.text for passage in part) for part in passages(read(tmp_path / "a.txt", book(gap)))]
-    assert 40 <= len(parts) <= 51
+    assert divide.PARTS <= len(parts) <= 4 * divide.PARTS
     assert "".join(parts) == book(gap)
     assert all(part.rstrip().endswith("book.") for part in parts)
 

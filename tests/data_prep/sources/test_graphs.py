@@ -7,7 +7,7 @@ import pytest
 from data_prep.document import Document, LeftOut
 from data_prep.errors import UserError
 from data_prep.sources import Source, graphs
-from data_prep.splits import Split, held_out_share, split_of
+from data_prep.splits import Split, split_of_key
 
 
 @pytest.fixture
@@ -45,8 +45,40 @@ def test_edges_are_full_sentences_in_every_layout(read, layout):
     assert sorted(sentences(read(LAYOUTS[layout]))) == ["Ice box is used for food.", "The opposite of hot is cold."]
 
 
-def test_an_unknown_relation_is_read_out(read):
-    assert sentences(read("Ada,wasBornIn,London\n")) == ["Ada was born in London."]
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("Ibsen,wasBornIn,Skien\n", ""),
+        ("Ibsen\tSkien\twasBornIn\n", ""),
+        ("was_born_in;Ibsen;Skien\n", ""),
+        ("person,place,Relation\nIbsen,Skien,was born in\n", ""),
+        ("id,e1,e2,relation_type\n1,Ibsen,Skien,wasBornIn\n", ""),
+        ("note,entity2,entity1,relation\nx,Skien,Ibsen,wasBornIn\n", ""),
+        ("object,person,predicate\nSkien,Ibsen,wasBornIn\n", ""),
+        ("who,where,how\nIbsen,Skien,wasBornIn\n", ",relation=How"),
+        ("who,where,how\nIbsen,Skien,wasBornIn\n", ",relation=3,header=1"),
+    ],
+)
+def test_an_unknown_relation_is_found_in_any_column_and_read_out(read, content, options):
+    assert sentences(read(content, options)) == ["Ibsen was born in Skien."]
+
+
+def test_a_relation_that_could_be_in_either_column_must_be_named(read):
+    assert sentences(read("Ibsen,wrote,Brand\n")) == ["Ibsen wrote Brand."]
+    with pytest.raises(UserError, match=r"which of .*Ibsen.* is the relation.*,relation=2"):
+        read("Ibsen,Brand,wrote\n")
+    assert sentences(read("Ibsen,Brand,wrote\n", ",relation=3")) == ["Ibsen wrote Brand."]
+
+
+def test_ends_that_could_be_in_any_of_three_columns_must_be_named(read):
+    with pytest.raises(UserError, match='rename them "head" and "tail"'):
+        read("note,person,place,relation\nx,Ibsen,Skien,wasBornIn\n")
+
+
+def test_a_split_column_chooses_edges(read):
+    content = "head,relation,tail,split\nice,IsA,solid,trn\nsteam,IsA,gas,tst\n"
+    assert sentences(read(content)) == ["Ice is a kind of solid."]
+    assert sentences(read(content, ",split=tst")) == ["Steam is a kind of gas."]
 
 
 @pytest.mark.parametrize(
@@ -82,12 +114,11 @@ def ends(passage):
     return frozenset(re.findall(r"n\d+", passage.text.lower()))
 
 
-@pytest.mark.parametrize("size", [0, 1 << 30, 1 << 31, 1 << 32])
-def test_two_nodes_are_joined_in_one_split_only_whatever_the_share_seed_or_source(read, size):
+def test_two_nodes_are_joined_in_one_split_only_whatever_the_seed_or_source(read):
     splits = defaultdict(set)
     for chain in read("".join(LINES)) + read("".join(LINES[::2]), ",seed=1"):
         for passage in chain.passages:
-            splits[ends(passage)].add(split_of(chain, share=0.1, keyed_share=held_out_share(size)))
+            splits[ends(passage)].add(split_of_key(chain.split_key))
     assert {len(found) for found in splits.values()} == {1}
     assert set.union(*splits.values()) == set(Split)
 

@@ -68,6 +68,7 @@ def test_tfds_is_read_by_name_or_folder_without_tensorflow(build, tmp_path):
     assert texts(f"tfds:{tmp_path}/wikipedia,column=title") == column("title")
     assert texts("tfds:wikipedia,split=test,column=title") == ["Isle 0"]
     assert Source.parse("tfds:wikipedia").fingerprint() == Source.parse(f"tfds:{tmp_path}").fingerprint()
+    assert Source.parse("tfds:wikipedia").fingerprint() == Source.parse("tfds:wikipedia,split=train").fingerprint()
     assert "tensorflow" not in sys.modules
     for spec, message in [
         ("tfds:wikipedia,split=dev", "has the splits"),
@@ -92,6 +93,9 @@ def test_a_saved_hugging_face_data_set_gives_the_chosen_split_and_column(dataset
     assert texts(f"hf:{tmp_path},split=test,schema=wikipedia") == ["Café 0 is small."]
     with pytest.raises(UserError, match=r"train, test: add ,split="):
         texts(f"hf:{tmp_path},split=dev")
+    with pytest.raises(UserError, match="saved as one split: leave out ,split=dev"):
+        texts(f"hf:{tmp_path}/train,split=dev")
+    assert Source.parse(f"hf:{tmp_path},split=train").fingerprint() == Source.parse(f"hf:{tmp_path}").fingerprint()
 
 
 def test_a_hugging_face_repository_is_streamed_and_its_schema_recognised(datasets, tmp_path):

@@ -92,7 +92,9 @@ def test_the_same_records_give_the_same_documents_however_they_are_saved(spec):
         ("a.csv,encoding=zip", CSV, "not a text encoding"),
         ("a.txt,column=x", "One.", "no use for the option column="),
         ("a.json", '[\n{"text": "x"},\n{"text" "y"}]', "a.json, line 3: expected JSON"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*half a character"),
+        ("a.tsv", 'name\ttext\nAda\t"Go on.\nBen\tNo."\n', "line 2: .*runs on to line 3.*,quotes=no"),
+        ("a.csv", 'id,text,n\nr1,"Go on.,4\nr2,No.",5\n', "line 2: .*runs on to line 3.*,quotes=no"),
+        ("a.csv", "story_id,text\n7,One.\n8,Two.\n7,Three.\n", "line 4: the rows of story_id '7' are not together"),
         ("a.parquet", parquet(RECORDS)[:-9], "cannot be read as Parquet"),
         ("a.jsonl.zst", zstd(JSON_LINES)[:-9], "cannot be read"),
         ("a.jsonl.bz2", bz2.compress(JSON_LINES.encode())[:-9], "cannot be read"),
@@ -109,12 +111,16 @@ def test_bare_quotes_can_be_text():
     assert texts(read("a.tsv,quotes=no", 'id\ttext\n1\t"Go," he said.\n')) == [['"Go," he said.']]
 
 
-def test_rows_of_one_document_are_joined_and_share_a_split_even_apart():
-    items = read("a.csv", "Document ID,text\na,One.\na,\na,Two.\nb,Three.\na,Four.\n")
+def test_a_cell_of_several_lines_is_one_cell_unless_its_lines_look_like_rows():
+    assert texts(read("a.csv", 'id,text\n1,"Dear Ada\nYours, Ben"\n')) == [["Dear Ada\nYours, Ben"]]
+    assert texts(read("a.tsv,quotes=yes", 'id\ttext\n1\t"Go on.\n2\tNo."\n')) == [["Go on.\n2\tNo."]]
+
+
+def test_rows_of_one_document_are_joined_and_their_id_decides_no_split():
+    items = read("a.csv", "Document ID,text\na,One.\na,\na,Two.\nb,Three.\nc,Four.\n")
     assert texts(items) == [["One.", "Two."], ["Three."], ["Four."]]
     assert LeftOut("no text", "a.csv, line 3") in items
-    first, second, third = (item.split_key for item in items if isinstance(item, Document))
-    assert first == third != second
+    assert {item.split_key for item in items if isinstance(item, Document)} == {None}
     assert texts(read("a.csv,rows=documents")) == [["One."], ["Two."], ["Three."], ["Four."]]
     assert texts(read("b.csv,rows=sentences", "sentence\nOne.\nTwo.\n")) == [["One.", "Two."]]
     assert texts(read("c.csv,group=tale", "tale,text\n1,One.\n1,Two.\n2,Three.\n")) == [["One.", "Two."], ["Three."]]

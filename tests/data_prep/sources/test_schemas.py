@@ -74,7 +74,7 @@ def test_a_project_gives_its_own_code_even_if_that_does_not_parse():
     }
 
 
-def test_rows_of_code_know_their_language_and_a_repository_shares_a_split():
+def test_rows_of_code_know_their_language_and_no_name_decides_their_split():
     names = {"max_stars_repo_path": "a.rs", "max_stars_repo_name": "r", "max_stars_count": 3, "id": "1"}
     found = from_rows(
         {"content": "<reponame>r<filename>a.rs<gh_stars>1-10\nfn a() {}", **names},
@@ -86,7 +86,11 @@ def test_rows_of_code_know_their_language_and_a_repository_shares_a_split():
         Passage("int a;", "cpp"),
         Passage("a = 1", "python"),
     ]
-    assert found[0].split_key == found[1].split_key != found[2].split_key
+    assert found[0].split_key is found[1].split_key is None
+    files = [{"path": "a.py", "content": "a = 1"}, {"path": "b.py", "content": "b = 2"}]
+    keys = [d.split_key for d in from_rows({"repo_name": "s", "files": files}, {"repo_name": "fork", "files": files})]
+    assert keys == [keys[0]] * 4
+    assert keys[0] not in (None, found[2].split_key)
     with pytest.raises(UserError, match=r'line 1: .*blob_id.*"content"'):
         from_rows({"blob_id": "0", "language": "C"})
 
@@ -151,6 +155,23 @@ def test_wikipedia_gives_the_same_clean_article_in_every_form():
     clean = ["Holm is an island of (formula) acres & more.", "Birds", "Terns nest there."]
     assert [concepts(document) for document in found] == [clean] * 3
     assert from_rows(row)[0].passages == (Passage(ARTICLE),)  # a title and a text alone could be anything
+
+
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        ("Row hard<BR />rest later.", ["Row hard rest later."]),
+        (
+            "<section begin=Ice/>\nIce, <chem>H2O</chem>, is <q>hard</q>.<ref name='a/b'>Ibid.</ref>",
+            ["Ice, H2O, is hard."],
+        ),
+        ("It is <math>x^2</math> in a complex<double>.", ["It is (formula) in a complex<double>."]),
+        ('It won.\n!scope="row"|1990\n!Goals\n7||2||-\nalign=left|Cup\nIt lost.', ["It won.", "It lost."]),
+        ("!Kung is a language.\n\nIts norm is ||x||.", ["!Kung is a language.", "Its norm is ||x||."]),
+    ],
+)
+def test_wikipedia_loses_its_tags_and_tables_but_no_prose(text, clean):
+    assert concepts(from_rows({"title": "Holm", "text": text}, kind="wikipedia:")[0]) == clean
 
 
 def test_a_dump_that_is_cut_short_is_refused():
