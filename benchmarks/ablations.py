@@ -58,7 +58,18 @@ STUDIES = {
             "no position or segment embedding": "model.positions=false model.segments=false",
             "Mamba": "model.mixers=[mamba]",
             "hybrid": "model.mixers=[mamba,attention]",
-            "cosine loss alone": "model.rank_head=false loss.squared=0 loss.cosine=10",
+        },
+    ),
+    "heads": Study(
+        "model.sample_head=false model.endings=false",
+        "whole",
+        {
+            "whole": "",
+            "no backbone": "model.layers=0",
+            "no reranker": "model.reranker=false",
+            "no backbone or reranker": "model.layers=0 model.reranker=false",
+            "mean head alone": "model.rank_head=false",
+            "mean head alone, on cosine loss": "model.rank_head=false loss.squared=0 loss.cosine=10",
         },
     ),
     "generation": Study(
@@ -87,7 +98,7 @@ def config_of(study: Study, variant: str, seed: int, dataset: Dataset, overrides
         for name in (variant, study.reference)
     )
     model, missing = own.model, active_parameters(reference, dataset) - active_parameters(own, dataset)
-    wider = round(missing / (3 * model.width * model.layers * model.active_experts))
+    wider = round(missing / (3 * model.width * model.layers * model.active_experts)) if model.layers else 0
     return dataclasses.replace(own, model=dataclasses.replace(model, expert_width=model.expert_width + wider))
 
 
@@ -96,9 +107,11 @@ def measure(model: Model, dataset: Dataset) -> dict[str, Any]:
     for domain in dataset.domains:
         pool = domain_pool(dataset, Split.VALIDATION, domain, 0)
         rows = np.sort(domain_rng(0, domain, "ablation").permutation(pool.positions)[:POSITIONS])
-        roles = pool.by_document(dataset.roles(pool.starts, pool.lengths))
+        roles = pool.by_document(pool.roles)
         reading = model.read_documents(pool.by_document(pool.vectors), domain=domain, roles=roles)
-        mrr[domain] = ranking(pool, rows, reading.queries[rows], model.scorer(pool.candidates), who="it")["mrr"].mean()
+        mrr[domain] = ranking(
+            pool, rows, reading.queries[rows], model.scorer(pool.candidates, shortlist=True), who="it"
+        )["mrr"].mean()
         usages.append(reading.expert_usage)
         if model.config.sample_head:
             training = domain_pool(dataset, Split.TRAIN, domain, 0)
@@ -138,8 +151,11 @@ def table(study: Study, results: list[list[dict[str, Any]]]) -> str:
         columns["its difference"] = differences(across(rolled("topic_cosine")), reference)
     else:
         columns |= {name: means(lambda result, name=name: result["mrr"][name], ".3f") for name in first["mrr"]}
+    if not first["raw"] and all(result["experts"] for seeds in results for result in seeds):
         columns["dead"] = means(lambda result: result["experts"]["dead"], ".1f")
-        columns["MI"] = means(lambda result: result["experts"]["domain_cluster_information"], ".2f")
+        for group in ("cluster", "expert"):
+            key = f"domain_{group}_information"
+            columns[f"MI by {group}"] = means(lambda result, key=key: result["experts"][key], ".2f")
     mrr = across(lambda result: np.mean(list(result["mrr"].values())))
     columns |= {"mean MRR": [f"{value:.4f}" for value in mrr.mean(1)], "difference": differences(mrr, reference)}
     rows = [list(columns), ["---"] * len(columns), *zip(*columns.values(), strict=True)]

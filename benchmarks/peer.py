@@ -16,7 +16,8 @@ from vmmoe_jax.config import ModelConfig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CACHE = "cache" if "cache" in inspect.signature(MixtralModel.forward).parameters else "past_key_values"  # by version
-Example = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # inputs, targets, and which cells are real if not all
+# Inputs, targets, which positions are real if not all, and positions that restart in each window if rows are packed.
+Example = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]
 
 
 class Setting(NamedTuple):
@@ -58,10 +59,18 @@ class Peer(torch.nn.Module):
     def autocast(self) -> torch.autocast:
         return torch.autocast(DEVICE.type, torch.bfloat16, enabled=self.setting.bfloat16)
 
-    def loss(self, inputs: torch.Tensor, targets: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
+    def loss(
+        self, inputs: torch.Tensor, targets: torch.Tensor, real: torch.Tensor | None, positions: torch.Tensor | None
+    ) -> torch.Tensor:
         with self.autocast():
             # Padding is on the right, so the causal mask hides it and the fastest attention still applies.
-            outputs = self.body(inputs_embeds=self.into(inputs.float()), output_router_logits=True, use_cache=False)
+            # From positions that restart, transformers makes the mask that keeps packed windows apart.
+            outputs = self.body(
+                inputs_embeds=self.into(inputs.float()),
+                position_ids=positions,
+                output_router_logits=True,
+                use_cache=False,
+            )
             predictions = self.out(outputs.last_hidden_state)
         distance = 1 - torch.cosine_similarity(predictions.float(), targets.float(), dim=-1)
         balance = load_balancing_loss_func(outputs.router_logits, self.shape.experts, self.shape.top_k, real)

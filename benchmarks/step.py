@@ -59,7 +59,7 @@ def stepper(task: Task, batches: list[Batch]) -> Callable[[int], object]:
 
 
 def peer_examples(batches: list[Batch]) -> list[Any]:
-    return [(batch.inputs.vectors, batch.targets, None) for batch in batches]
+    return [(batch.inputs.vectors, batch.targets, None, None) for batch in batches]
 
 
 def peak_memory(config: Config, setting: Any) -> float:

@@ -4,7 +4,6 @@ Every part walks the whole stream and so finds the same chunks, but splits and e
 """
 
 import hashlib
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -13,8 +12,8 @@ from data_prep.checksums import digest
 from data_prep.document import Document, LeftOut, Role
 from data_prep.embedded import EmbeddedDocument, digest_vectors
 from data_prep.manifest import Manifest, StoredSource
-from data_prep.shards import Content
-from data_prep.splits import Split, split_of
+from data_prep.shards import FORMAT, Content
+from data_prep.splits import Split, Splitter, scratch_table
 
 # In characters. Chunks grow with their source: a small one still spreads over parts, and a large one has few files.
 SMALLEST, LARGEST, GROWTH = 1 << 20, 32 << 20, 8
@@ -28,12 +27,10 @@ Concepts = list[tuple[str, Role]]
 
 
 class Seen:
-    """A set of digests that spills to a temporary file, so that memory does not grow with the corpus."""
+    """A set of digests."""
 
     def __init__(self) -> None:
-        self._database = sqlite3.connect("")
-        self._database.execute("PRAGMA cache_size = -131072")  # KiB
-        self._database.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
+        self._database = scratch_table("digest BLOB PRIMARY KEY")
 
     def add(self, key: bytes) -> bool:
         """Whether `key` is new."""
@@ -60,9 +57,9 @@ class Chunk:
 @dataclass(frozen=True)
 class Chunker:
     manifest: Manifest
-    keyed_share: float
     split_document: Callable[[Document], Concepts]
     seen: Seen
+    splitter: Splitter
 
     def chunks(
         self, documents: Iterable[Document | LeftOut], source: StoredSource, quota: int | None, left_out: Counter[str]
@@ -83,7 +80,7 @@ class Chunker:
         space = asdict(self.manifest.space) | {"encoder": None}
         entries = [(e.digest.hex(), e.split, None if e.concepts is None else len(e.concepts)) for e in chunk.entries]
         given = [digest_vectors(e.document.vectors) for e in chunk.entries if isinstance(e.document, EmbeddedDocument)]
-        return digest([space, self.manifest.min_concepts, entries, *given])
+        return digest([FORMAT, space, self.manifest.min_concepts, entries, *given])
 
     def content(self, chunk: Chunk) -> Content:
         split = [(e, self._concepts(e.document) if e.concepts is None else e.concepts) for e in chunk.entries]
@@ -106,19 +103,26 @@ class Chunker:
     def _entries(
         self, documents: Iterable[Document | LeftOut], source: StoredSource, room: int | None, left_out: Counter[str]
     ) -> Iterator[Entry]:
-        shortest = self.manifest.min_concepts
-        whole, repeated = None, False
+        shortest, whole, repeated = self.manifest.min_concepts, None, False
+
+        def is_new(key: bytes) -> bool:
+            """What is given as held out stays whole, even where another source has the same."""
+            new = self.seen.add(key)
+            return self.seen.add(key + source.fingerprint.encode()) if source.is_held_out else new
+
         for document in documents:
             if isinstance(document, LeftOut):
                 left_out[document.reason] += 1
                 continue
             if document.part_of is not whole:  # another source may hold the same text undivided, or cut elsewhere
                 whole = document.part_of
-                repeated = whole is not None and not self.seen.add(_digest(whole))
+                repeated = whole is not None and not is_new(_digest(whole))
             if room is not None and room < shortest:
                 left_out[PAST_LIMIT] += 1
-            elif repeated or not self.seen.add(key := _digest(document)):
+            elif repeated or not is_new(key := _digest(document)):
                 left_out[DUPLICATE] += 1
+            elif isinstance(split := self.splitter.split(document, source.given), str):
+                left_out[split] += 1
             else:
                 concepts = None
                 if room is not None:
@@ -128,7 +132,6 @@ class Chunker:
                         concepts = concepts[:room]
                     if len(concepts) >= shortest:
                         room -= len(concepts)
-                split = split_of(document, share=source.held_out_share, keyed_share=self.keyed_share)
                 yield Entry(document, key, split, concepts)
 
 

@@ -1,23 +1,39 @@
 """A complete data set, open for reading."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Float32, Int64, UInt8
+from jaxtyping import Bool, Float, Float32, Int32, Int64, UInt8, UInt64
 
 from data_prep.checksums import require_intact
 from data_prep.errors import UserError
+from data_prep.fingerprints import Fingerprints
 from data_prep.manifest import Manifest, statistics_path
 from data_prep.parts import what_remains
-from data_prep.reader import ConceptReader, Documents
+from data_prep.reader import ConceptReader, Documents, shard_fingerprints
 from data_prep.splits import Split
 from data_prep.statistics import Statistics
 
 __all__ = ["Dataset", "Documents"]
+
+
+class HashedText(NamedTuple):
+    """Of some documents."""
+
+    keys: Int64[np.ndarray, " keys"]  # these two are their `Fingerprints`
+    counts: Int32[np.ndarray, " documents"]
+    transitions: Int64[np.ndarray, " transitions"]
+    concepts: UInt64[np.ndarray, " concepts"]  # of each one's exact text
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints(self.keys, self.counts)
 
 
 class Dataset(ConceptReader):
@@ -41,6 +57,12 @@ class Dataset(ConceptReader):
         self.statistics = Statistics.load(
             require_intact(statistics_path(self.path, edition), whole.statistics[edition])
         )
+
+    def __copy__(self) -> "Dataset":
+        """It shares the open files."""
+        twin = object.__new__(Dataset)
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loader's worker process opens its own files."""
@@ -70,6 +92,20 @@ class Dataset(ConceptReader):
         ids = self.sample(split, 4 * most, seed=0)
         return ids[~self.occurs_in_training(self.text_hashes(ids, 1))][:most]
 
+    def hashed_text(self, chosen: Bool[np.ndarray, " documents"]) -> Iterator[HashedText]:
+        """A shard at a time."""
+        shards = [shard for source in self._sources for shard in source.shards]
+        for shard, end in zip(shards, accumulate(shard.documents for shard in shards), strict=True):
+            span = slice(end - shard.documents, end)
+            if (own := chosen[span]).any():
+                starts, lengths = self.documents.start[span], self.documents.length[span]
+                fingerprints, transitions = shard_fingerprints(self.path, shard)
+                concepts = self.text_hashes(starts[own], lengths[own])
+                yield HashedText(*fingerprints.only(own), transitions[np.repeat(own, lengths - 1)], concepts)
+
+    def training_text(self) -> Iterator[HashedText]:
+        return self.hashed_text(self.documents.split == Split.TRAIN)
+
     def require_text(self, purpose: str) -> None:
         """Vectors that came without text have a placeholder, which nothing should learn from or be scored against."""
         if bare := [source.domain for source in self._sources if any(shard.without_text for shard in source.shards)]:
@@ -92,6 +128,7 @@ class Dataset(ConceptReader):
             "concepts": self.concepts,
             "left_out": dict(sum((Counter(source.left_out) for source in self._sources), Counter())),
             "splits": {split.name.lower(): count(documents.split == split) for split in Split},
+            "given": {source.name: source.as_ for source in self._sources if source.as_},
             "domains": {
                 name: count(documents.domain == n) | self._text_quality(name) for n, name in enumerate(self.domains)
             },

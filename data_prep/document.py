@@ -26,7 +26,7 @@ class Passage:
 class Document:
     passages: tuple[Passage, ...]
     origin: str  # a file and perhaps a line, for messages
-    split_key: str | None = None  # documents that share a key share a split; the content by default
+    split_key: str | None = None  # documents that share a key share a split. It comes from content, never an id
     part_of: "Document | None" = field(default=None, compare=False, repr=False, kw_only=True)  # if one was divided
 
 

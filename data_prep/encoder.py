@@ -33,27 +33,27 @@ SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_TOKENS = {"cpu": 2_048, "cuda": 32_768}  # padding included: a CPU wants its cache, a GPU wants filling
 
 
-def load_encoder(name_or_folder: str, *, max_tokens: int | None = None) -> "SentenceEncoder":
-    """A model from the Hugging Face hub or a folder. `max_tokens` replaces its default budget."""
+def load_encoder(name_or_folder: str, *, max_tokens: int | None = None, prefix: str = "") -> "SentenceEncoder":
+    """A model from the Hugging Face hub or a folder. `max_tokens` and `prefix` replace its budget and its prompt."""
     with _quiet():
         model, name, folder = _load(name_or_folder, weights=True)
-        encoder = SentenceEncoder(model, name, max_tokens)
+        encoder = SentenceEncoder(model, name, max_tokens, prefix)
     if folder:
         remember(encoder.space, folder)
     return encoder
 
 
-def load_tokenizer(name_or_folder: str, *, max_tokens: int | None = None) -> TokenCounter:
+def load_tokenizer(name_or_folder: str, *, max_tokens: int | None = None, prefix: str = "") -> TokenCounter:
     """Counts as `load_encoder` would, but neither reads nor downloads the weights."""
     with _quiet():
         model, name, _ = _load(name_or_folder, weights=False)
-        return SentenceTokenizer(model, name, max_tokens)
+        return SentenceTokenizer(model, name, max_tokens, prefix)
 
 
 def encoder_for(space: Space, location: str | None = None) -> "SentenceEncoder":
     """The encoder that makes vectors of a recorded space. `location` says where it is, if the user knows better."""
     location = location or locate(space)
-    encoder = load_encoder(location, max_tokens=space.max_tokens)
+    encoder = load_encoder(location, max_tokens=space.max_tokens, prefix=space.prefix)
     space.require_same(encoder.space, ours="the stored vectors", theirs=f"the encoder {location}")
     return encoder
 
@@ -68,8 +68,8 @@ def locate(space: Space) -> str:
 class SentenceEncoder(SentenceTokenizer):
     """Runs a model's own modules, on batches of similar length."""
 
-    def __init__(self, model: SentenceTransformer, name: str, max_tokens: int | None) -> None:
-        super().__init__(model, name, max_tokens)
+    def __init__(self, model: SentenceTransformer, name: str, max_tokens: int | None, prefix: str) -> None:
+        super().__init__(model, name, max_tokens, prefix)
         revision = _revision(model, self._prompt)  # of the weights as stored, before they are rounded
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         model.to(self._device)

@@ -13,6 +13,7 @@ from data_prep.manifest import INDEX, STATISTICS, Manifest, statistics_path
 from data_prep.parts import WORK
 from data_prep.reader import ConceptReader
 from data_prep.shards import SHARDS
+from data_prep.splits import Split
 from data_prep.statistics import Statistics
 
 log = logging.getLogger(__name__)
@@ -53,4 +54,6 @@ def _sweep(out: Path, manifest: Manifest) -> None:
 
 def _statistics(reader: ConceptReader) -> Statistics:
     spans = tqdm(list(reader.scan()), desc="statistics", unit=" batches", delay=2)
-    return Statistics.of((reader.vectors(*span)[reader.in_training(*span)] for span in spans), reader.space.width)
+    of_all = not (reader.documents.split == Split.TRAIN).any()  # a test set, which nothing can train on
+    batches = (reader.vectors(*span)[reader.in_training(*span) | of_all] for span in spans)
+    return Statistics.of(batches, reader.space.width)

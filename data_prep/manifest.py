@@ -9,6 +9,7 @@ from data_prep.errors import UserError
 from data_prep.files import read_record, write_record
 from data_prep.shards import FORMAT, Shard
 from data_prep.space import Space
+from data_prep.splits import HELD_OUT, Split, split_named
 
 MANIFEST = "dataset.json"
 STATISTICS = "statistics"
@@ -22,11 +23,19 @@ class StoredSource:
     name: str  # the location's last component, for messages
     place: str  # a digest of the full location, which tells an edited source from a new one
     fingerprint: str
-    held_out_share: float
     max_concepts: int | None  # as given to the command that added it
+    as_: str | None = None  # the one split that takes all of its documents
     sharers: int = 1  # how many sources share what is left of that limit: this one and those after it
     left_out: dict[str, int] = field(default_factory=dict)
     shards: list[Shard] = field(default_factory=list)
+
+    @property
+    def given(self) -> Split | None:
+        return split_named(self.as_)
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.given in HELD_OUT
 
     @property
     def documents(self) -> int:
@@ -42,7 +51,6 @@ class Manifest:
     space: Space
     min_concepts: int
     # What follows is empty until the data set is first complete.
-    keyed_share: float | None = None
     domains: list[str] = field(default_factory=list)
     sources: list[StoredSource] = field(default_factory=list)
     statistics: dict[str, str] = field(default_factory=dict)  # a checksum for each edition that can still be opened
@@ -80,6 +88,9 @@ class Manifest:
         record = read_record(root / MANIFEST, version=FORMAT, keys=("checksum",))
         if record.pop("checksum") != digest(record):
             raise UserError(f"{root / MANIFEST} is damaged or was edited: restore it, or prepare a new folder")
+        for fields in (record, *record["sources"]):  # format 1 noted the shares that it had held out
+            fields.pop("keyed_share", None)
+            fields.pop("held_out_share", None)
         sources = [
             StoredSource(**source | {"shards": [Shard(**shard) for shard in source["shards"]]})
             for source in record["sources"]

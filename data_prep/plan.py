@@ -9,10 +9,12 @@ from data_prep.checksums import digest
 from data_prep.document import Document, LeftOut
 from data_prep.errors import UserError
 from data_prep.manifest import Manifest, StoredSource
-from data_prep.splits import held_out_share
+from data_prep.splits import HELD_OUT, Split, split_named
 
 
 class Source(Protocol):
+    """It may also have `as_`: "train", "validation" or "test", the split that takes all of its documents."""
+
     @property
     def domain(self) -> str: ...
 
@@ -45,19 +47,24 @@ class Step:
     changed: bool = False  # new or edited
 
 
+def given_split(source: Source) -> Split | None:
+    return split_named(getattr(source, "as_", None))
+
+
 def describe(sources: Sequence[Source], max_concepts: int | None) -> list[Step]:
     """A step for each source, as if all were new."""
     steps = []
     for source in sources:
         location, fingerprint, size = Path(source.location).resolve(), source.fingerprint(), source.size()
+        given = given_split(source)
         stored = StoredSource(
             domain=source.domain,
             kind=source.kind,
             name=location.name,
             place=digest(str(location)),
             fingerprint=fingerprint,
-            held_out_share=held_out_share(size, max_concepts),
-            max_concepts=max_concepts,
+            max_concepts=None if given in HELD_OUT else max_concepts,  # a test set is taken whole
+            as_=None if given is None else given.name.lower(),
         )
         steps.append(Step(stored, source, size, changed=True))
     return steps
@@ -74,13 +81,16 @@ def plan(manifest: Manifest, named: Sequence[Step], out: Path) -> list[Step]:
                 new.remove(match)
                 steps[number] = _again(step.stored, match, out)
     _refuse_ambiguity(steps, new, out)
-    # Under a limit the small sources go first, so that what they leave of their share passes to the large ones.
+    # Those given as held out go first, so that their copies stay out of training.
+    steps += [step for step in new if step.stored.is_held_out]
+    new = [step for step in new if not step.stored.is_held_out]
+    # Under a limit the small sources go next, so that what they leave of their share passes to the large ones.
     new.sort(key=lambda step: 0 if step.stored.max_concepts is None else step.size)
     return steps + [replace(step, stored=replace(step.stored, sharers=len(new) - n)) for n, step in enumerate(new)]
 
 
 def _agree(stored: StoredSource, named: StoredSource, attribute: str) -> bool:
-    return all(getattr(stored, name) == getattr(named, name) for name in ("domain", "kind", attribute))
+    return all(getattr(stored, name) == getattr(named, name) for name in ("domain", "kind", "as_", attribute))
 
 
 def _again(stored: StoredSource, named: Step, out: Path) -> Step:
@@ -103,17 +113,28 @@ def _refuse_ambiguity(steps: Sequence[Step], new: Sequence[Step], out: Path) -> 
                 f"{edited.name!r} has changed, which may change what counts as a duplicate in {stored.name!r} "
                 f"(domain {stored.domain!r}): name that source too, or prepare a new folder"
             )
+        elif step.source is None and any(
+            other.stored.fingerprint == stored.fingerprint and other.stored.as_ != stored.as_ for other in new
+        ):
+            then = f"as={stored.as_}" if stored.as_ else "no as="
+            raise UserError(f"{out} took {stored.name!r} with {then}, and keeps its splits: prepare a new folder")
         elif step.source is None and any(other.stored.domain == stored.domain for other in new):
             raise UserError(
                 f"the domain {stored.domain!r} of {out} comes from another source, {stored.name!r}: "
                 "name both to add this one to it, choose another domain with NAME=, or prepare a new folder"
             )
-        elif step.source is None and any(other.stored.place == stored.place for other in new):
+        elif step.source is None and any(
+            other.stored.place == stored.place and other.stored.as_ == stored.as_ for other in new
+        ):
             raise UserError(
                 f"{out} already holds {stored.name!r} as the domain {stored.domain!r}, perhaps with older text: "
                 "name it that way too, or prepare a new folder"
             )
-        if new and step.source is not None and stored.max_concepts is not None:
+        if (
+            any(not other.stored.is_held_out for other in new)
+            and step.source is not None
+            and stored.max_concepts is not None
+        ):
             raise UserError(
                 f"{out} has already shared out --max-concepts {stored.max_concepts}: name only the new sources, "
                 "in domains of their own, to give them their own limit, or prepare a new folder"

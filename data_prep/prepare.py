@@ -26,16 +26,14 @@ from data_prep.files import LOCK, require_vacant, sole_writer
 from data_prep.finish import finish
 from data_prep.manifest import MANIFEST, Manifest, StoredSource
 from data_prep.parts import WORK, Part, missing_parts
-from data_prep.plan import Source, describe, plan
+from data_prep.plan import Source, describe, given_split, plan
 from data_prep.progress import Progress
 from data_prep.shards import RECEIPT, SHARDS
 from data_prep.space import Encoder
-from data_prep.splits import Split, held_out_share
+from data_prep.splits import Split, Splitter
 from data_prep.writer import Writer
 
 log = logging.getLogger(__name__)
-
-Splitter = Callable[[Document, Encoder], Concepts]
 
 
 def prepare(
@@ -43,7 +41,7 @@ def prepare(
     out: Path,
     encoder: Encoder,
     *,
-    split_document: Splitter = concepts.split_document,
+    split_document: Callable[[Document, Encoder], Concepts] = concepts.split_document,
     min_concepts: int = 2,
     max_concepts: int | None = None,
     part: Part | None = None,
@@ -65,20 +63,19 @@ def prepare(
 
         size = sum(step.size for step in steps)
         parts = part.count if part else 1
-        keyed_share = manifest.keyed_share or held_out_share(size, max_concepts)
         progress = Progress(out, size=size, width=encoder.space.width, limit=max_concepts, parts=parts)
-        with closing(Seen()) as seen, closing(progress):
-            chunker = Chunker(manifest, keyed_share, lambda document: split_document(document, encoder), seen)
+        with closing(Seen()) as seen, closing(Splitter()) as splitter, closing(progress):
+            chunker = Chunker(manifest, lambda document: split_document(document, encoder), seen, splitter)
             stored = Writer(out, encoder, chunker, progress, part).write(steps)
         if part:
             part.note_end(out)
-            return _part_summary(out, part, [s for s, step in zip(stored, steps, strict=True) if step.source])
+            return _part_summary(out, part, [s for s, step in zip(stored, steps, strict=True) if step.changed])
 
         _require_training(out, manifest, stored)
         present = {source.domain for source in stored if source.concepts}
         order = [*manifest.domains, *(source.domain for source in sources)]
         domains = [domain for domain in dict.fromkeys(order) if domain in present]
-        finish(out, replace(manifest, keyed_share=keyed_share, domains=domains, sources=stored))
+        finish(out, replace(manifest, domains=domains, sources=stored))
         return Dataset(out).summary()
 
 
@@ -91,6 +88,7 @@ def check_request(sources: Sequence[Source], out: Path | None, min_concepts: int
     if max_concepts is not None and max_concepts < (least := len(sources) * min_concepts):
         raise UserError(f"--max-concepts must be at least {least}, for a document from each source")
     for source in sources:
+        given_split(source)  # notices a wrong as=
         source.size()  # notices a missing one without reading it
     if out is None:
         return
@@ -133,7 +131,8 @@ def _is_whole(out: Path, manifest: Manifest) -> bool:
 
 def _require_training(out: Path, before: Manifest, sources: Sequence[StoredSource]) -> None:
     shards = [shard for source in sources for shard in source.shards]
-    if any((shard.table(out)["split"] == Split.TRAIN).any() for shard in shards):
+    only_held_out = all(source.is_held_out for source in sources) and any(shard.documents for shard in shards)
+    if only_held_out or any((shard.table(out)["split"] == Split.TRAIN).any() for shard in shards):
         for source in sources:
             if not source.concepts:
                 log.warning("%r gave no documents (%s)", source.name, _reasons([source]))

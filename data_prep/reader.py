@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,9 @@ from jaxtyping import Bool, Float16, Int, Int32, Int64, UInt8, UInt64
 from numpy.typing import ArrayLike
 
 from data_prep.checksums import damaged
+from data_prep.fingerprints import Fingerprints, found_in
 from data_prep.manifest import Manifest
-from data_prep.shards import HASHES, TEXTS, VECTORS, Column
+from data_prep.shards import FINGERPRINTS, HASHES, TEXTS, VECTORS, Column, Shard, hashed
 from data_prep.splits import Split
 
 SCAN = 16_384  # concepts per step of a pass over all of them
@@ -55,6 +56,18 @@ class ColumnFile:
                 return self._reader.read(records)
         except (RuntimeError, IndexError) as error:
             raise damaged(self._path) from error
+
+
+def shard_fingerprints(root: Path, shard: Shard) -> tuple[Fingerprints, Int64[np.ndarray, " transitions"]]:
+    if FINGERPRINTS in shard.checksums:
+        stored = shard.table(root, FINGERPRINTS)
+    else:  # format 1
+        table, blocks = shard.table(root), list(range(-(-shard.concepts // TEXTS.block)))
+        texts = chain.from_iterable(map(json.loads, ColumnFile(shard.folder(root), TEXTS).read(blocks)))
+        roles = np.repeat(table["role"], np.diff(table["role_start"], append=shard.concepts)).tolist()
+        concepts = zip(texts, roles, strict=True)
+        stored = hashed([list(islice(concepts, length)) for length in table["length"].tolist()])
+    return Fingerprints(stored["keys"], stored["counts"]), stored["transitions"]
 
 
 class ConceptReader:
@@ -120,13 +133,8 @@ class ConceptReader:
         return self.documents.split[document] == Split.TRAIN
 
     def occurs_in_training(self, hashes: UInt64[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
-        wanted, inverse = np.unique(np.asarray(hashes, np.uint64), return_inverse=True)
-        found = np.zeros(len(wanted), bool)
-        for span in self.scan() if len(wanted) else ():
-            stored = self.text_hashes(*span)[self.in_training(*span)]
-            at = np.searchsorted(wanted, stored).clip(max=len(wanted) - 1)
-            found[at[wanted[at] == stored]] = True
-        return found[inverse]
+        stored = (self.text_hashes(*span)[self.in_training(*span)] for span in self.scan())
+        return found_in(np.asarray(hashes, np.uint64), stored)
 
     def _ids(self, starts: ArrayLike, lengths: ArrayLike) -> Int64[np.ndarray, " n"]:
         first, length = map(np.ravel, np.broadcast_arrays(np.asarray(starts, np.int64), np.asarray(lengths, np.int64)))

@@ -18,12 +18,13 @@ from data_prep.document import Role
 from data_prep.embedded import EmbeddedDocument
 from data_prep.errors import UserError
 from data_prep.files import PARTIAL, read_record, write_atomically, write_record
+from data_prep.fingerprints import Fingerprints, transitions, whole_text
 from data_prep.splits import Split
 
-FORMAT = 1
+FORMAT = 2
 SHARDS = "shards"
 RECEIPT = "shard.json"
-TABLE = "documents.safetensors"
+TABLE, FINGERPRINTS = "documents.safetensors", "fingerprints.safetensors"
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,11 @@ class Shard:
     def files(self, root: Path) -> dict[Path, str]:
         return {self.folder(root) / file: expected for file, expected in self.checksums.items()}
 
-    def table(self, root: Path) -> dict[str, np.ndarray]:
-        return safetensors.numpy.load(require_intact(self.folder(root) / TABLE, self.checksums[TABLE]).read_bytes())
+    def is_intact(self, root: Path) -> bool:
+        return all(is_intact(*file) for file in self.files(root).items())
+
+    def table(self, root: Path, file: str = TABLE) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load(require_intact(self.folder(root) / file, self.checksums[file]).read_bytes())
 
 
 class Batch(NamedTuple):
@@ -95,6 +99,12 @@ class Content:
         }
 
 
+def hashed(documents: Sequence[Sequence[tuple[str, Role]]]) -> dict[str, np.ndarray]:
+    """What `FINGERPRINTS` holds."""
+    steps = np.fromiter(chain.from_iterable(transitions(text for text, _ in own) for own in documents), np.int64)
+    return Fingerprints.of(map(whole_text, documents))._asdict() | {"transitions": steps}
+
+
 def finished_shard(folder: Path) -> Shard | None:
     """The shard in `folder`, if all of it is there and undamaged."""
     try:
@@ -120,7 +130,8 @@ def write_shard(folder: Path, content: Content, batches: Iterable[Batch]) -> Sha
     _write_column(folder, HASHES, (block.tobytes() for block in _blocks(hashes, HASHES)))
     _write_column(folder, TEXTS, (json.dumps(block, ensure_ascii=False).encode() for block in _blocks(texts, TEXTS)))
     write_atomically(folder / TABLE, safetensors.numpy.save(content.table()))
-    checksums = {file: checksum(folder / file) for file in (VECTORS.file, HASHES.file, TEXTS.file, TABLE)}
+    write_atomically(folder / FINGERPRINTS, safetensors.numpy.save(hashed([own for _, own in content.documents])))
+    checksums = {file: checksum(folder / file) for file in (VECTORS.file, HASHES.file, TEXTS.file, TABLE, FINGERPRINTS)}
     textless = sum(len(document.vectors) for document in content.embedded if not document.has_text)
     shard = Shard(
         folder.name, len(content.documents), len(texts), content.left_out, checksums, tokens, unknown, textless

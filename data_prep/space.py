@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 from data_prep.errors import UserError
 
+LARGEST = 65_504  # in float16, as vectors are stored. Far larger ones overflow inside a model, and come out as zeros
+
 
 @dataclass(frozen=True)
 class Space:
@@ -22,13 +24,14 @@ class Space:
     normalized: bool  # whether vectors were scaled to unit length
     max_tokens: int  # a concept's budget, special tokens included
     width: int
+    prefix: str = ""  # put before every text, for an encoder that was trained with one
 
     def require_same(self, other: "Space", *, ours: str, theirs: str) -> None:
         """Refuses a mismatch. `ours` and `theirs` name the two owners, such as "the model" and "the data set"."""
         if self == other:
             return
         differences = ", ".join(
-            f"{f.name} {getattr(self, f.name)} against {getattr(other, f.name)}"
+            f"{f.name} {getattr(self, f.name)!r} against {getattr(other, f.name)!r}"
             for f in fields(self)
             if getattr(self, f.name) != getattr(other, f.name)
         )
@@ -42,10 +45,11 @@ class Space:
                 f"vectors of {self.encoder} must be numbers of shape [n, {self.width}] with n from 1, "
                 f"not {array.dtype} of shape {list(array.shape)}"
             )
-        array = np.ascontiguousarray(array, np.float32)
-        if not (finite := np.isfinite(array).all(axis=1)).all():
-            raise UserError(f"row {finite.argmin()} of the vectors holds NaN or infinity")
-        return array
+        if not (sound := (np.abs(array) <= LARGEST).all(axis=1)).all():
+            raise UserError(
+                f"row {sound.argmin()} of the vectors holds NaN or infinity, or a number beyond {LARGEST:,}"
+            )
+        return np.ascontiguousarray(array, np.float32)
 
 
 class TokenCounter(Protocol):

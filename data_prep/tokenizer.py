@@ -26,13 +26,13 @@ STATIC_TOKENS = 256  # for models that have no limit of their own
 class SentenceTokenizer:
     """A `TokenCounter`. Its space lacks the revision and the width, which only the weights can tell."""
 
-    def __init__(self, model: SentenceTransformer, name: str, max_tokens: int | None) -> None:
+    def __init__(self, model: SentenceTransformer, name: str, max_tokens: int | None, prefix: str) -> None:
         layout = [type(module).__name__ for module in model]
         if layout[0] not in ("Transformer", "StaticEmbedding"):
             raise UserError(f"the encoder {name} starts with a {layout[0]} module, whose tokens cannot be counted")
         self._model = model.eval()
         self._is_static = layout[0] == "StaticEmbedding"
-        self._prompt = model.prompts.get(model.default_prompt_name) or None
+        self._prompt = prefix or model.prompts.get(model.default_prompt_name) or None
         pooling = next((module.pooling_mode for module in model if hasattr(module, "pooling_mode")), "mean")
         is_gtr = layout == GTR_LAYOUT and pooling == "mean" and model[0].auto_model.config.model_type == "t5"
         # One of vec2text's families reads GTR's raw mean. The other's space follows from it, but not the reverse.
@@ -48,7 +48,7 @@ class SentenceTokenizer:
 
         self._frame = self._tokenize([""])["input_ids"][0]  # the prompt and the special tokens
         fewest = len(self._frame) + 4
-        most = STATIC_TOKENS if self._is_static else model.max_seq_length
+        most = STATIC_TOKENS if self._is_static else _most_tokens(model)
         if max_tokens is not None and not fewest <= max_tokens <= most:
             raise UserError(f"the encoder {name} takes a budget of {fewest} to {most} tokens, not {max_tokens}")
         self.space = Space(
@@ -59,6 +59,7 @@ class SentenceTokenizer:
             normalized=applied[-1] == "Normalize",
             max_tokens=max_tokens or (min(GTR_TOKENS, most) if is_gtr else most),
             width=0,
+            prefix=prefix,
         )
 
     def count_tokens(self, texts: Sequence[str]) -> Int[np.ndarray, " n"]:
@@ -90,6 +91,14 @@ class SentenceTokenizer:
     def _own_and_unknown(self, tokens: dict[str, Any]) -> Int[np.ndarray, "n 2"]:
         counts = np.array([(len(ids), ids.count(self._unknown)) for ids in (self._frame, *tokens["input_ids"])])
         return (counts[1:] - counts[0]).clip(min=0)
+
+
+def _most_tokens(model: SentenceTransformer) -> int:
+    """RoBERTa and MPNet count positions on from their padding's id, so they have fewer than their table has rows."""
+    table: Any = getattr(getattr(model.transformers_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is None:
+        return model.max_seq_length
+    return min(model.max_seq_length, table.num_embeddings - table.padding_idx - 1)
 
 
 def _shared_start(one: list[int], other: list[int]) -> int:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from data_prep.checksums import is_intact
 from data_prep.chunks import Chunk, Chunker
 from data_prep.embedded import in_batches, require_in_space
 from data_prep.embedding import BATCH, Embedding
@@ -16,8 +16,10 @@ from data_prep.manifest import StoredSource
 from data_prep.parts import WORK, Part
 from data_prep.plan import Source, Step
 from data_prep.progress import Progress
+from data_prep.reader import shard_fingerprints
 from data_prep.shards import SHARDS, Batch, Shard, finished_shard, write_shard
 from data_prep.space import Encoder
+from data_prep.splits import SplitIndex
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,30 @@ class Writer:
 
     def write(self, steps: Sequence[Step]) -> list[StoredSource]:
         """Each source with its shards: for a part, only with the part's own."""
-        sources, inherited = [], None
+        sources, inherited, changed = [], None, False
         for step in steps:
-            room = step.stored.max_concepts if inherited is None else inherited
-            if step.source is None:
-                stored, used = self._keep(step.stored), step.stored.concepts
-            else:
+            room, changed = step.stored.max_concepts if inherited is None else inherited, changed or step.changed
+            # Parts leave repairs to the last command.
+            damaged = [] if self.part else [shard for shard in step.stored.shards if not shard.is_intact(self.out)]
+            if step.source and (changed or damaged):
                 stored, used = self._walk(step.source, step.stored, room and room // step.stored.sharers)
+            elif damaged:
+                raise UserError(
+                    f"{damaged[0].folder(self.out)} is damaged: to repair it, name its source, {step.stored.name!r} "
+                    f"(domain {step.stored.domain!r})"
+                )
+            else:
+                self.progress.skip(step.size)
+                stored, used = self._keep(step.stored), step.stored.concepts
             inherited = room - used if room is not None and stored.sharers > 1 else None
             sources.append(stored)
         return sources
 
     def _walk(self, source: Source, stored: StoredSource, quota: int | None) -> tuple[StoredSource, int]:
         """Also says how much of the quota all the parts together use."""
+        for shard in stored.shards:
+            with suppress(UserError):  # the splits of a lost shard follow from its text again
+                self._note_splits(shard, stored, self.chunker.splitter.before)
         shards, left_out, used = [], Counter[str](), 0
         for chunk in self.chunker.chunks(source.documents(), stored, quota, left_out):
             used += self.chunker.used(chunk)
@@ -54,14 +67,14 @@ class Writer:
 
     def _keep(self, stored: StoredSource) -> StoredSource:
         for shard in stored.shards:
-            if self.part is None and not all(is_intact(*file) for file in shard.files(self.out).items()):
-                raise UserError(
-                    f"{shard.folder(self.out)} is damaged: to repair it, name its source, {stored.name!r} "
-                    f"(domain {stored.domain!r})"
-                )
+            self._note_splits(shard, stored, self.chunker.splitter.index)
             for digest in shard.table(self.out)["digest"]:
                 self.chunker.seen.add(digest.tobytes())
         return stored
+
+    def _note_splits(self, shard: Shard, source: StoredSource, index: SplitIndex) -> None:
+        fingerprints, _ = shard_fingerprints(self.out, shard)
+        index.add_all(fingerprints, shard.table(self.out)["split"], given=source.is_held_out)
 
     def _shard(self, chunk: Chunk) -> Shard:
         folder = self.out / SHARDS / self.chunker.name(chunk)

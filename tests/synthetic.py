@@ -1,6 +1,8 @@
 """Data sets for tests, written by the real writer with no PyTorch."""
 
 import hashlib
+import random
+import textwrap
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,3 +91,24 @@ def write_dataset(path, documents, *, revision="synthetic"):
         sources.append(ListSource(domain, items, location=domain))
     prepare(sources, path, TableEncoder(vectors, revision), split_document=one_concept_a_passage, min_concepts=1)
     return Dataset(path)
+
+
+def stories(count, seed, sentences=6):
+    """Prose of made-up words, in which no two texts share a phrase."""
+    rng = random.Random(seed)
+
+    def sentence():
+        words = ("".join(rng.choices("bdfgklmnprstvaeiou", k=rng.randint(3, 7))) for _ in range(rng.randint(6, 10)))
+        return " ".join(words).capitalize() + "."
+
+    return [" ".join(sentence() for _ in range(sentences)) for _ in range(count)]
+
+
+DISGUISES = {
+    "same": lambda text: text,
+    "case": str.title,
+    "no-break spaces": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}", 3),
+    "wrapped": lambda text: textwrap.fill(text, 50),
+    "closing line": lambda text: f"{text} Thank you for reading, and please come back soon.",
+    "a word changed": lambda text: text.replace(text.split()[20], "otherwise"),
+}

@@ -40,6 +40,7 @@ def embed(
     encoder: "PathLike | Encoder | None" = None,
     like: "Stored | Dataset | None" = None,
     max_tokens: int | None = None,
+    prefix: str = "",
     min_concepts: int = 2,
     max_concepts: int | None = None,
     part: str | None = None,
@@ -55,12 +56,12 @@ def embed(
 
         share, folder = None if part is None else Part.parse(part), None if out is None else local_path(out)
         preparing.check_request(listed := sources_of(sources), folder, min_concepts, max_concepts)
-        space = _recorded_space(like, folder if encoder is None else None, max_tokens)
+        space = _recorded_space(like, folder if encoder is None else None, max_tokens, prefix)
         if not (space or encoder) and any(source.kind == "vectors" for source in listed):
             raise UserError("name the encoder that made the vectors, with --encoder or --like")
         from vmmoe_jax.inference.encoders import choose_encoder
 
-        chosen = choose_encoder(encoder, space, max_tokens, weights=not preview)
+        chosen = choose_encoder(encoder, space, max_tokens, prefix, weights=not preview)
         if preview or folder is None:
             return previewing.preview(listed, chosen, min_concepts=min_concepts)
         limits: dict[str, Any] = {"min_concepts": min_concepts, "max_concepts": max_concepts, "part": share}
@@ -129,6 +130,8 @@ def evaluate(models: "Stored | Sequence[Stored] | Mapping[str, Stored]", data: D
     """
     from vmmoe_jax.evaluation import pipeline
 
+    if options.get("train_data") is not None:
+        options["train_data"] = _dataset(options["train_data"])
     return _whole(pipeline.evaluate(models, _dataset(data), **options))
 
 
@@ -209,15 +212,20 @@ def _whole(result: Result) -> Result:
     return result
 
 
-def _recorded_space(like: Any, out: Path | None, max_tokens: int | None) -> "Space | None":
+def _recorded_space(like: Any, out: Path | None, max_tokens: int | None, prefix: str) -> "Space | None":
     """That of `like`, or else of the data set, unless the options describe one."""
     from data_prep.manifest import MANIFEST, Manifest
 
     if like is None:
-        return Manifest.read(out).space if out and (out / MANIFEST).is_file() and max_tokens is None else None
+        space = Manifest.read(out).space if out and (out / MANIFEST).is_file() and max_tokens is None else None
+        if space and prefix not in ("", space.prefix):
+            raise UserError(f"{out} has the prefix {space.prefix!r}: leave out --prefix, or prepare a new folder")
+        return space
     from vmmoe_jax.inference.stored import stored_space
 
     space = stored_space(local_path(like)) if isinstance(like, str | Path) else like.space
     if max_tokens not in (None, space.max_tokens):
         raise UserError(f"{like} has a budget of {space.max_tokens} tokens: leave out --max-tokens")
+    if prefix not in ("", space.prefix):
+        raise UserError(f"{like} has the prefix {space.prefix!r}: leave out --prefix")
     return space

@@ -15,11 +15,14 @@ from data_prep.errors import UserError
 from vmmoe_jax.registry import HEADS, LOSSES, MIXERS, OPTIMIZERS, ROUTERS
 from vmmoe_jax.settings import (
     Count,
+    Depth,
+    Few,
     Natural,
     Overrides,
     Positive,
     Rate,
     Share,
+    Size,
     Weight,
     checked_settings,
     declared_keys,
@@ -34,19 +37,19 @@ Settings = TypeVar("Settings")
 
 @dataclass(frozen=True)
 class ModelConfig:
-    width: Count = 256
-    layers: Count = 2
-    heads: Count = 4
-    experts: Count = 8
-    top_k: Count = 2
-    expert_width: Count = 256
-    clusters: Count = 2
+    width: Size = 256
+    layers: Depth = 2  # with none, the heads read the embedded concepts: a control
+    heads: Few = 4
+    experts: Few = 8
+    top_k: Few = 2
+    expert_width: Size = 256
+    clusters: Few = 2
     router: str = "softmax"
     router_temperature: Positive = 0.3  # X-MoE's: fixed in the losses, and where that of the gates starts
     shared_expert: bool = False
     mixers: tuple[str, ...] = ("attention",)  # repeated over the layers
-    state_width: Count = 32
-    max_window: Count = 256
+    state_width: Size = 32
+    max_window: Size = 256
     positions: bool = True
     segments: bool = True
     whiten: bool = True
@@ -94,7 +97,7 @@ class LossConfig:
     diversity: Weight = 0.01
     clustering: Weight = 0.01
     cluster_gap: Weight = 0.0
-    negatives: Count = 1024
+    negatives: Size = 1024
     other_domains: Positive = 0.1  # negatives from any domain, for each one from the row's own
     extra: dict[str, Weight] = field(default_factory=dict, hash=False)  # registered losses, and their weights
 
@@ -118,8 +121,8 @@ class CurriculumConfig:
 class TrainConfig:
     steps: Count = 1000
     seed: Natural = 0
-    rows: Count = 8
-    row_length: Count = 256
+    rows: Size = 8
+    row_length: Size = 256
     precision: Literal["float32", "bfloat16"] = "float32"
     optimizer: str = "adamw"
     learning_rate: Positive = 1e-3
@@ -143,7 +146,7 @@ class TrainConfig:
     validation_batches: Count = 8
     checkpoint_every: Count = 200
     checkpoint_minutes: Positive = 15.0
-    accumulate: Count = 1
+    accumulate: Size = 1
     remat: bool = False
     scan_layers: bool = False
 
@@ -201,7 +204,7 @@ class Config(Sections):
         sizes = Counter(self.model.cluster_of_expert).values()
         if sum(size - int(self.train.expert_dropout * size) for size in sizes) < self.model.active_experts:
             raise UserError(f"train.expert_dropout leaves fewer experts than model.top_k={self.model.top_k}")
-        if self.train.scan_layers and self.model.layers % len(self.model.mixers):
+        if self.train.scan_layers and (self.model.layers % len(self.model.mixers) or not self.model.layers):
             raise UserError(
                 f"train.scan_layers needs whole repeats of model.mixers in model.layers={self.model.layers}"
             )

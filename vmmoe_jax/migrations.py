@@ -43,6 +43,8 @@ Read = Callable[[Any], Any]  # from a tree of shapes to the stored arrays
 
 def run_record(record: dict[str, Any], version: int) -> dict[str, Any]:
     """`predates` lists the keys that came after the run began, which a resumed run goes on without."""
+    # An older run noted its own data set, and not those of its ancestors.
+    record = {"trained_on": [*[None] * bool(record["init"]), record["snapshot"]["edition"]]} | record
     if version >= 3:
         return record
     lacking = {key: value for key, value in _LATER_KEYS.items() if key not in record["config"]}
@@ -50,6 +52,7 @@ def run_record(record: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def bundle_record(record: dict[str, Any], version: int) -> dict[str, Any]:
+    record = {"trained_on": [None]} | record
     if version >= 3:
         return record
     model = {key.removeprefix("model."): value for key, value in _LATER_KEYS.items() if key.startswith("model.")}
@@ -59,6 +62,11 @@ def bundle_record(record: dict[str, Any], version: int) -> dict[str, Any]:
 def checkpoint_format(facts: Mapping[str, Any]) -> int:
     """Checkpoints of formats 1 and 2 are alike, and state none."""
     return facts.get("format", 2)
+
+
+def has_checksums(facts: Mapping[str, Any]) -> bool:
+    """Either key says so, since damage may have hit the name of the other."""
+    return bool(facts.keys() & {"checksums", "digest"})
 
 
 def read_weights(read: Read, shapes: Mapping[str, Any], version: int) -> dict[str, Any]:

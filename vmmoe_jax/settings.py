@@ -14,7 +14,10 @@ import yaml
 from data_prep.errors import UserError
 
 # A number's type carries its test, and the words for what passes it.
-Count = Annotated[int, lambda value: value >= 1, "a whole number from 1"]
+Count = Annotated[int, lambda value: 1 <= value < 2**31, "a whole number from 1 to 2147483647"]
+Size = Annotated[int, lambda value: 1 <= value <= 2**17, "a whole number from 1 to 131072"]  # of an array's axis
+Depth = Annotated[int, lambda value: 0 <= value <= 256, "a whole number from 0 to 256"]
+Few = Annotated[int, lambda value: 1 <= value <= 4096, "a whole number from 1 to 4096"]  # what is walked one by one
 Natural = Annotated[int, lambda value: 0 <= value < 2**31, "a whole number from 0 to 2147483647"]
 Positive = Annotated[float, lambda value: 0 < value < math.inf, "a number above 0"]
 Weight = Annotated[float, lambda value: 0 <= value < math.inf, "a number from 0"]

@@ -19,6 +19,7 @@ class Texts:
 
     texts: Sequence[str | Sequence[str]]
     domain: str = "texts"
+    as_: str | None = None  # "train", "validation" or "test"
     kind = "texts"
 
     @property

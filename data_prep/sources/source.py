@@ -20,6 +20,7 @@ from data_prep.sources.parallel import open_parallel
 from data_prep.sources.schemas import SCHEMAS
 from data_prep.sources.stdlib import StandardLibrary
 from data_prep.sources.tfds import Tfds
+from data_prep.splits import split_named
 
 
 class Corpus(Protocol):
@@ -52,6 +53,7 @@ SOURCES = Registry(
 )
 
 SPEC = re.compile(r"(?:(?P<domain>[^=:/\\]+)=)?(?:(?P<kind>[A-Za-z][\w-]+):)?(?P<location>.*)", re.DOTALL)
+AS = re.compile(r",\s*as=([^,]*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,11 @@ class Source:
     kind: str
     location: str
     options: Options = field(default_factory=Options)
+    as_: str | None = None  # the split that takes all of its documents
 
     @classmethod
     def parse(cls, spec: str, *, default_kind: str = BY_SUFFIX) -> "Source":
+        spec, as_ = without_as(spec)
         domain, kind, location = _parts(spec)
         options = Options()
         if not os.path.lexists(location) and (found := _first_option(spec)):
@@ -79,7 +83,7 @@ class Source:
         if (options.prompt or options.response) and PARALLEL not in (kind, options.schema):
             raise UserError(f"{spec}: prompt= and response= are for the kind {PARALLEL}:, or ,schema={PARALLEL}")
         corpus = _corpus(kind, location, options)
-        return cls((domain or "").strip() or corpus.name, kind, location, options)
+        return cls((domain or "").strip() or corpus.name, kind, location, options, as_)
 
     def fingerprint(self) -> str:
         """A digest of the inputs' content, relative names and options. Missing or empty input is a `UserError`."""
@@ -104,6 +108,16 @@ def usable_documents(items: Iterable[Document | LeftOut], *, size: int) -> Itera
             yield from divide_if_long(item, source_size=size)
         else:
             yield LeftOut("no text", item.origin)
+
+
+def without_as(spec: str) -> tuple[str, str | None]:
+    """Takes out `,as=SPLIT`, which every kind of source has, and which says nothing of how to read it."""
+    start = None if os.path.lexists(_parts(spec)[2]) else _first_option(spec)
+    if start is None or not (values := AS.findall(spec, start)):
+        return spec, None
+    if len({split_named(value) for value in values}) > 1:
+        raise UserError(f"{spec}: as= is given twice")
+    return spec[:start] + AS.sub("", spec[start:]), values[0].strip().lower()
 
 
 def names_a_path(spec: str) -> bool:

@@ -14,7 +14,7 @@ from data_prep.document import Passage
 from data_prep.embedded import EmbeddedDocument, label
 from data_prep.errors import UserError
 from data_prep.sources.lines import read_lines
-from data_prep.sources.source import SPEC
+from data_prep.sources.source import SPEC, without_as
 
 KIND = "vectors"
 LONGEST = 100_000  # concepts in a document, which is checked whole
@@ -28,15 +28,17 @@ class VectorSource:
     domain: str
     location: str
     kind: str = KIND
+    as_: str | None = None
 
     @classmethod
     def parse(cls, spec: str) -> "VectorSource | None":
         """None if `spec` names another kind of source."""
+        spec, as_ = without_as(spec)
         match = None if os.path.lexists(spec) else SPEC.fullmatch(spec)
         if not match or (match["kind"] or "").lower() != KIND:
             return None
         location = os.path.expanduser(match["location"])  # noqa: PTH111 (Path's raises on an unknown user)
-        return cls((match["domain"] or "").strip() or Path(location).stem, location)
+        return cls((match["domain"] or "").strip() or Path(location).stem, location, as_=as_)
 
     def fingerprint(self) -> str:
         return digest([checksum(Path(self.location)), checksum(self._listing())])

@@ -59,8 +59,7 @@ def article(row: Row, options: Options) -> Iterator[Document]:
     text = TABLE_LINE.sub(lambda line: "" if _is_table_row(line[0]) else line[0], text)
     opening, _, rest = text.partition("\n")
     passage = Passage((rest if opening.strip() == title else text).strip())
-    # By title, so that an article's versions in two dumps share a split.
-    yield Document((passage,), row.origin, f"article {title}" if title else None)
+    yield Document((passage,), row.origin)
 
 
 def _is_table_row(line: str) -> bool:

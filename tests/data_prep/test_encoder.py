@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding, Transformer
-from transformers import BertConfig, BertModel
+from transformers import BertConfig, BertModel, RobertaConfig, RobertaModel
 
 from data_prep import encoder as encoders
 from data_prep.concepts import split_text
@@ -215,3 +215,24 @@ def test_berts_unused_pooler_may_be_absent_and_so_may_modules_json(tmp_path):
 def test_unknown_tokens_are_counted_among_the_texts_own(gtr):
     _, counts = load_encoder(gtr).encode_and_count(["the cat", "the{cat"])
     assert counts.tolist() == [[2, 0], [4, 1]]
+
+
+def test_a_prefix_belongs_to_the_space(gtr):
+    plain, prefixed = load_encoder(gtr), load_encoder(gtr, prefix="the a: ")
+    np.testing.assert_allclose(prefixed.encode(["cat"]), plain.encode(["the a: cat"]), atol=1e-6)
+    np.testing.assert_array_equal(encoder_for(prefixed.space).encode(["cat"]), prefixed.encode(["cat"]))
+    with pytest.raises(UserError, match="prefix '' against 'the a: '"):
+        plain.space.require_same(prefixed.space, ours="one", theirs="other")
+
+
+def test_a_roberta_whose_tokenizer_states_no_limit_gets_the_budget_that_it_can_use(tmp_path):
+    tokenizer, sizes = t5_tokenizer(), {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    tokenizer.model_max_length = int(1e30)
+    tokenizer.save_pretrained(tmp_path)
+    config = RobertaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=34, **sizes)
+    RobertaModel(config).save_pretrained(tmp_path)
+    encoder = load_encoder(str(tmp_path))
+    assert encoder.space.max_tokens == load_tokenizer(str(tmp_path)).space.max_tokens == 32
+    assert (
+        encoder.count_tokens(["cat " * 30 + "cat"]) == 32 and np.isfinite(encoder.encode(["cat " * 30 + "cat"])).all()
+    )

@@ -265,7 +265,7 @@ def test_the_unknown_share_is_per_domain_and_survives_a_kill(tmp_path):
 
 def test_a_data_set_that_records_no_unknown_share_stays_as_it_is(tmp_path):
     run(tmp_path, source("b"))
-    record = read_record(tmp_path / MANIFEST, version=1)
+    record = read_record(tmp_path / MANIFEST, version=2)
     del record["checksum"]
     for shard in record["sources"][0]["shards"]:
         del shard["tokens"], shard["unknown_tokens"], shard["without_text"]

@@ -22,10 +22,9 @@ from data_prep.sources import SOURCES
 from tests.networks import LEAN, batch, busy_weights, gradients_and_metrics, small_config, task_on
 from tests.runs import results
 from tests.synthetic import HashEncoder
-from tests.vmmoe_jax.evaluation.fakes import ChosenSplits, FakeModel, copy_last, rotations, three_splits
+from tests.vmmoe_jax.evaluation.fakes import ChosenSplits, FakeModel, copy_last, evaluate, rotations, three_splits
 from vmmoe_jax import prng, registry
 from vmmoe_jax.config import load_config
-from vmmoe_jax.evaluation.summary import rank_and_sample
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 EXAMPLES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", PAGE, re.DOTALL))
@@ -129,7 +128,7 @@ def test_a_baseline_is_tuned_and_can_be_the_one_to_beat():
         def predict(self, contexts, setting):
             return np.roll(contexts.vectors[contexts.rows], setting["shift"], axis=1)
 
-    section = rank_and_sample({"it": FakeModel(copy_last)}, ChosenSplits(a=three_splits(rotations)))[0]["domains"]["a"]
+    section = evaluate({"it": FakeModel(copy_last)}, ChosenSplits(a=three_splits(rotations)))["domains"]["a"]
     assert section["settings"]["rolled"]["cosine"]["shift"] == 1
     assert section["best_baseline_names"]["cosine"] == ["rolled"]
 

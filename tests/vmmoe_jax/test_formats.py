@@ -6,13 +6,21 @@ the log line that its release wrote on resuming to step 44, and thought slots wi
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import vmmoe_jax
+from data_prep.checksums import digest
+from data_prep.dataset import Dataset
 from data_prep.errors import UserError
+from data_prep.manifest import Manifest
+from data_prep.prepare import prepare
+from data_prep.splits import Split, split_of_key
+from tests.synthetic import HashEncoder, ListSource, document, one_concept_a_passage, write_dataset
+from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.inference.encoders import load_encoder
 
 SETTINGS = "model.width=8", "model.expert_width=4", "model.max_window=32"
@@ -34,7 +42,7 @@ def test_a_model_of_format_1_computes_what_it_did(stored, name):
     np.testing.assert_allclose(model.score(then["x"], then["x"]), then["score"], atol=1e-3)
     np.testing.assert_allclose(model.generate(then["x"], 5, raw=True), then["generate"], atol=1e-4)
     with pytest.raises(UserError, match="not trained to reach an ending"):
-        model.generate(then["x"], ending=then["x"][0])
+        model.generate(then["x"], ending=then["x"][0], raw=True)
 
 
 def test_a_run_of_format_1_resumes_under_its_own_command_and_can_gain_the_new_heads(vmmoe, stored):
@@ -68,7 +76,7 @@ def test_a_model_of_format_2_computes_what_it_did_seeded_samples_included(second
     x = then["x"]
     now = {
         "predict": model.predict(x, domain="a"),
-        "score": model.score(x, then["bank"]),
+        "score": model.scorer(then["bank"], shortlist=True)(model.read_documents([x]).queries),
         "sample": model.sample(x[:5], 3, seed=7),
         "generate": model.generate(x[:30], 6, raw=True, seed=3, may_stop=False),
         "to_ending": model.generate(x[:3], 4, raw=True, ending=x[7]),
@@ -77,7 +85,47 @@ def test_a_model_of_format_2_computes_what_it_did_seeded_samples_included(second
     for name, values in now.items():
         np.testing.assert_allclose(values, then[name], atol=1e-3, err_msg=name)
     vmmoe_jax.export(second / "run", second / "again")
-    np.testing.assert_array_equal(vmmoe_jax.load(second / "again").score(x, then["bank"]), now["score"])
+    scores, best = vmmoe_jax.load(second / "again").score(x, then["bank"]), np.argsort(-then["score"])[:, :128]
+    np.testing.assert_allclose(*(np.take_along_axis(each, best, 1) for each in (scores, then["score"])), atol=1e-3)
+
+
+def test_an_old_data_set_keeps_its_splits_when_it_grows_and_an_old_run_knows_it(second):
+    before = Dataset(second / "data")
+    write_dataset(
+        second / "data",
+        {"new": list(np.random.default_rng(0).normal(size=(30, 5, before.space.width)))},
+        revision=before.space.revision,
+    )
+    np.testing.assert_array_equal(
+        Dataset(second / "data").documents.split[: len(before.documents)], before.documents.split
+    )
+    for name, trained_on in (("run", 0), ("bundle", None)):
+        model = vmmoe_jax.load(second / name)
+        held_out = HeldOut.of({name: model}, Dataset(second / "data"), Split.TEST, before)
+        assert (None if held_out.unknown else held_out.dropped) == trained_on
+
+
+def test_an_old_source_keeps_its_splits_when_it_is_edited(second, monkeypatch):
+    monkeypatch.setattr("data_prep.splits.HELD_OUT_SHARE", 0.3)  # as if the rule had changed for every text
+    before = Dataset(second / "texts")
+    (stored,), spans = (
+        Manifest.read(before.path).sources,
+        zip(before.documents.start, before.documents.length, strict=True),
+    )
+    items = [document(before.texts(range(start, start + length))) for start, length in spans]
+    replace(Manifest.read(before.path), sources=[replace(stored, place=digest("/texts"))]).write(before.path)
+    encoder, source = HashEncoder(before.space.width), ListSource(stored.domain, items[1:], "/texts", stored.kind)
+    encoder.space = before.space
+    prepare(
+        [source],
+        before.path,
+        encoder,
+        split_document=one_concept_a_passage,
+        min_concepts=Manifest.read(before.path).min_concepts,
+    )
+    kept = Dataset(before.path).documents.split
+    np.testing.assert_array_equal(kept, before.documents.split[1:])
+    assert kept.tolist() != [split_of_key("".join(p.text for p in item.passages)) for item in items[1:]]
 
 
 def test_a_run_of_format_2_takes_the_steps_that_its_release_took_and_keeps_one_best(second):

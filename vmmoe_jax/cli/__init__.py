@@ -9,13 +9,15 @@ import json
 import logging
 import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, NoReturn
 
 from data_prep.errors import Incomplete, UserError
 from data_prep.files import user_cache
+from vmmoe_jax.cli.text import escaped
 from vmmoe_jax.registry import import_plugin
 
 COMMANDS = {  # each one's function, in `vmmoe_jax`. It takes the arguments by name, and gives what --json prints
@@ -37,9 +39,14 @@ COMMANDS = {  # each one's function, in `vmmoe_jax`. It takes the arguments by n
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))  # a glob may have put any file's name among the arguments
+
+
 def command_parser(name: str) -> argparse.ArgumentParser:
     command = importlib.import_module(f"vmmoe_jax.cli.{name.replace('-', '_')}")
-    parser = argparse.ArgumentParser(prog=f"vmmoe {name}", description=command.__doc__, allow_abbrev=False)
+    parser = _Parser(prog=f"vmmoe {name}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
     meaning = "import a module or a .py file that registers parts; may repeat"
@@ -65,11 +72,17 @@ def _unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(unraisable)
 
 
+class _Escaping(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return escaped(super().format(record))
+
+
 def set_up_process(command: str) -> None:
     """What a command may decide and a library may not. The user's own environment wins."""
     for package in ("vmmoe_jax", "data_prep"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+        logger.handlers[0].setFormatter(_Escaping())
         logger.setLevel(logging.INFO)
     # When a checkpoint fails, Orbax prints a traceback for each read or write that was under way, and then raises.
     for library in ("absl", "asyncio"):
@@ -100,13 +113,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Incomplete as error:  # the stages before the failure are still worth printing
         result = error.result
     except (UserError, OSError) as error:
-        print(f"vmmoe {name}: {error}", file=sys.stderr)
+        print(escaped(f"vmmoe {name}: {error}"), file=sys.stderr)
         return getattr(error, "status", 2)
     except KeyboardInterrupt:
         print(f"vmmoe {name}: interrupted", file=sys.stderr)
         return 130
-    print(json.dumps(result, allow_nan=False) if args.json else args.render(result), flush=True)
+    try:
+        print(json.dumps(result, allow_nan=False) if args.json else escaped(args.render(result)), flush=True)
+    except BrokenPipeError:  # as under `| head`. Python would flush again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     if "error" in result:
-        print(f"vmmoe {name}: {result['error']}", file=sys.stderr)
+        print(escaped(f"vmmoe {name}: {result['error']}"), file=sys.stderr)
         return 2
     return 0

@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", metavar="RUN_OR_BUNDLE", type=Path, nargs="+", help="several give one table")
     parser.add_argument("--data", type=Path, required=True, help="a data set in the models' space")
     add_split_argument(parser)
+    meaning = "the models' training data, to fit the baselines on (default: --data, or for a test set the run's own)"
+    parser.add_argument("--train-data", metavar="DATA", type=Path, help=meaning)
     parser.add_argument("--samples", metavar="N", type=positive, default=256, help="positions to decode (default: 256)")
     parser.add_argument("--save-vectors", metavar="DIR", type=Path, help="save those positions for `vmmoe decode`")
     parser.add_argument(
@@ -40,7 +42,7 @@ def render(result: dict[str, Any]) -> str:
         [_label(name), f"{result['steps'][name]:,}", *tables.expert_cells(run["experts"]).values()]
         for name, run in result["runs"].items()
     ]
-    notes = [f"{_label(domain)} is left out: it has {reason}." for domain, reason in result["left_out"].items()]
+    notes = list(tables.protocol_notes(result))
     notes += [
         f"{title}: {_label(name)} {tables.verdict(section, name)}"
         for title, section in sections
@@ -48,7 +50,7 @@ def render(result: dict[str, Any]) -> str:
     ]
     parts = [
         table([f"{result['split']} split", "documents", "positions", "pool", "targets in training"], pools),
-        table(["model", "step", *tables.expert_cells(result["experts"])], experts),
+        table(["experts of", "step", *tables.expert_cells(result["experts"])], experts),
         table(["", *(f"{title} " for title in COLUMNS.values())], scores[:-1]),
         "Higher is better. * marks a difference whose 95% interval excludes zero.",
         "\n".join(map(_wrapped, notes)),
@@ -82,7 +84,7 @@ def _score_rows(title: str, section: dict[str, Any]) -> Iterator[list[str]]:
 
 def _pool_row(title: str, section: dict[str, Any]) -> list[str]:
     counts = [f"{section[key]:,}" if key in section else "" for key in ("documents", "positions", "pool_size")]
-    return [title, *counts, f"{section['targets_in_training']:.1%}"]
+    return [title, *counts, tables.in_training(section)]
 
 
 def _systems(title: str, scores: dict[str, Any], columns: dict[str, tuple[str, int]]) -> str:

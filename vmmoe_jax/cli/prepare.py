@@ -15,7 +15,7 @@ PREVIEW_CONCEPTS = 20  # of each document; --json has them all
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="[domain=][kind:]location, such as wiki=dump/ or notes.md")
+    add("sources", nargs="+", metavar="SOURCE", help="[domain=][kind:]location[,as=SPLIT], such as wiki=dump/")
     add("--out", type=Path, metavar="DATA", help="the data set's folder")
     add("--preview", action="store_true", help="only show how the first documents would be split; needs no --out")
     add(
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--like", type=Path, metavar="BUNDLE", help="embed in the space of this bundle, run or data set")
     add("--max-tokens", type=int, metavar="N", help="a concept's token budget (default: the encoder's)")
+    add("--prefix", default="", metavar="TEXT", help="what the encoder wants before each text, such as 'query: '")
     add("--min-concepts", type=int, default=2, metavar="N", help="leave out shorter documents (default: 2)")
     add("--max-concepts", type=int, metavar="N", help="take at most this many, shared among the sources named")
     add("--part", metavar="I/N", help="do share I of N, counted from 0; afterwards run once without --part")
@@ -57,7 +58,8 @@ def render(summary: dict[str, Any]) -> str:
         *_left_out(summary),
     ]
     if empty := [name for name, counts in summary["splits"].items() if not counts["documents"]]:
-        blocks.append(f"No document fell in {' or '.join(empty)}. Whole documents are held out, so give more of them.")
+        advice = "" if summary["given"] else " Whole documents are held out, so give more of them."
+        blocks.append(f"No document is in {' or '.join(empty)}.{advice}")
     return "\n\n".join(blocks)
 
 

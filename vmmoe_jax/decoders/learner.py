@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 import transformers
 from jaxtyping import Bool, Float32
 from torch.nn import functional
 
 from data_prep.errors import UserError
-from data_prep.files import write_atomically
 from vmmoe_jax.decoders.networks import InversionModel, fill, hollow_inverter, loading, t5_parts
 from vmmoe_jax.decoders.options import DecoderConfig
-from vmmoe_jax.decoders.trained import STEP, VOCABULARY, WEIGHTS
+from vmmoe_jax.decoders.trained import STEP, VOCABULARY, WEIGHTS, load_tensors, save_tensors
 
 _PADDING = -100
 _LINEAR = 0.1  # a scale at which GELU is nearly a straight line
@@ -102,18 +100,18 @@ class Learner:
         """Replacing the weights commits the checkpoint. Until then, the previous step's optimiser is kept."""
         state = self._optimiser.state
         moments = {f"{name}/{key}": value for name, w in self._trained.items() for key, value in state[w].items()}
-        write_atomically(_optimiser_path(folder, step), safetensors.torch.save(moments))
+        save_tensors(_optimiser_path(folder, step), moments)
         weights = dict(self.inverter.named_parameters()) | {STEP: torch.tensor(step), VOCABULARY: self._vocabulary}
-        write_atomically(folder / WEIGHTS, safetensors.torch.save({name: w.detach() for name, w in weights.items()}))
+        save_tensors(folder / WEIGHTS, {name: w.detach() for name, w in weights.items()})
         for stale in set(folder.glob(_optimiser_path(folder, "*").name)) - {_optimiser_path(folder, step)}:
             stale.unlink()
 
     def resume(self, folder: Path, step: int) -> None:
         with loading(f"the optimiser's state in {folder}"):
-            moments = safetensors.torch.load_file(_optimiser_path(folder, step), device=str(self.inverter.device))
+            moments = load_tensors(_optimiser_path(folder, step))
             for name, weight in self._trained.items():
                 keys = "step", "exp_avg", "exp_avg_sq"
-                self._optimiser.state[weight] = {key: moments[f"{name}/{key}"] for key in keys}
+                self._optimiser.state[weight] = {key: moments[f"{name}/{key}"].to(self.inverter.device) for key in keys}
 
 
 def _optimiser_path(folder: Path, step: int | str) -> Path:

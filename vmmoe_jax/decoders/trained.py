@@ -1,5 +1,6 @@
 """A folder from `train-decoder`, and decoding with it."""
 
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import safetensors.torch
 import torch
 from jaxtyping import Float, Float32
 
+from data_prep.checksums import digest
 from data_prep.errors import UserError
-from data_prep.files import read_record, write_record
+from data_prep.files import read_record, write_atomically, write_record
 from data_prep.space import Space
 from data_prep.statistics import Statistics
 from vmmoe_jax.decoders.networks import (
@@ -68,8 +70,25 @@ class Whitener:
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     if not (folder / WEIGHTS).exists():
         raise UserError(f"the decoder in {folder} has no checkpoint yet: run its `vmmoe train-decoder` command again")
-    with loading(str(folder / WEIGHTS)):
-        return safetensors.torch.load_file(folder / WEIGHTS)
+    return load_tensors(folder / WEIGHTS)
+
+
+def save_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    write_atomically(path, safetensors.torch.save(tensors, metadata={"crc32": _checksum(tensors)}))
+
+
+def load_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """A file from before there were checksums has no metadata."""
+    with loading(str(path)), safetensors.safe_open(path, "pt") as file:
+        tensors, noted = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata()
+    if noted and noted != {"crc32": _checksum(tensors)}:
+        raise UserError(f"{path} is damaged: its checksum is wrong")
+    return tensors
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    as_bytes = {name: tensor.cpu().reshape(-1).view(torch.uint8).numpy() for name, tensor in tensors.items()}
+    return digest({name: zlib.crc32(content) for name, content in as_bytes.items()})
 
 
 def restore(folder: Path, record: DecoderRecord, weights: dict[str, torch.Tensor]) -> tuple[InversionModel, Whitener]:

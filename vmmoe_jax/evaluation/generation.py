@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, Float32
 
-from data_prep.dataset import Dataset
 from data_prep.splits import Split
+from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.judge import CRITERIA, Judge, prompts_for
 from vmmoe_jax.evaluation.middles import OPENINGS, STATES, MarkovBridge, Middles, Spans
-from vmmoe_jax.evaluation.pool import Pool, borrowing_pool, domain_pool, domain_rng
+from vmmoe_jax.evaluation.pool import Pool, domain_rng
 from vmmoe_jax.evaluation.report.tables import MODES
 from vmmoe_jax.evaluation.rollouts import OPENING, Rollouts, Snap, Steps
 from vmmoe_jax.evaluation.sample import CONTEXT_CONCEPTS
@@ -29,11 +29,12 @@ _POSITIONS, _SPANS = 4, 8  # for each rollout: to look one step ahead, and to go
 DRAWS = 8
 _CONTEXT = 32
 
+Positions = tuple[Pool, np.ndarray]  # and some of its rows
+
 
 @dataclass(frozen=True)
 class GenerationEvaluator:
-    dataset: Dataset
-    split: Split = Split.VALIDATION
+    held_out: HeldOut
     rollouts: int = 32  # for each domain
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
     decoder: RoundTrip | None = None  # without one, outputs are snapped to training concepts
@@ -41,14 +42,15 @@ class GenerationEvaluator:
     judge_samples: int = 0  # for each line of a domain's table
 
     def run(self, models: Mapping[str, Model]) -> dict[str, Any]:
-        domains = {name: figures for name in self.dataset.domains if (figures := self._of_domain(models, name))}
+        domains = {
+            name: figures for name in self.held_out.dataset.domains if (figures := self._of_domain(models, name))
+        }
         return {"sampling": dataclasses.asdict(self.sampling), "decoded": bool(self.decoder), "domains": domains}
 
     def _of_domain(self, models: Mapping[str, Model], domain: str) -> dict[str, Any] | None:
         seed, most = 0, _SPANS * self.rollouts  # the same openings, whatever the samples' seed
-        pool = domain_pool(self.dataset, self.split, domain, seed)
-        training = borrowing_pool(self.dataset, Split.TRAIN, domain, seed)
-        tuning = borrowing_pool(self.dataset, Split.VALIDATION, domain, seed)
+        pool = self.held_out.pool(domain)
+        training, tuning = (self.held_out.fitting_pool(split, domain) for split in (Split.TRAIN, Split.VALIDATION))
         if not (pool and training and tuning):
             return None
         if not (rollouts := Rollouts(pool, training, self.rollouts, domain_rng(seed, domain, "rollouts"))):
@@ -59,24 +61,27 @@ class GenerationEvaluator:
         for opening in OPENINGS:
             spans, tuned = (Spans(part, opening, most, domain_rng(seed, domain, "spans")) for part in (pool, tuning))
             middles += [Middles(spans, tuned, training, chains)] if spans else []
-        positions = domain_rng(seed, domain, "draws").permutation(pool.positions)[: _POSITIONS * self.rollouts]
+        ahead = [
+            (part, domain_rng(seed, domain, "draws").permutation(part.positions)[: _POSITIONS * self.rollouts])
+            for part in (pool, tuning)
+        ]
 
         def snap(vectors: np.ndarray) -> np.ndarray:
             return round_trip(vectors)[1]
 
-        def line(outputs: Steps, counted: np.ndarray, *, real: bool = False) -> dict[str, Any]:
-            coherence = self._coherence(rollouts, outputs, counted, None if real else round_trip)
-            return rollouts.measure(outputs, counted) | {"coherence": coherence}
+        def line(outputs: Steps, counted: np.ndarray, mode: str) -> dict[str, Any]:
+            coherence = self._coherence(rollouts, outputs, counted, None if mode == "real" else round_trip)
+            return rollouts.measure(outputs, counted, quantised=mode == "quantised") | {"coherence": coherence}
 
         def of_model(model: Model) -> dict[str, Any]:
             tag, heads = domain if domain in model.domains else None, {}
             figures: dict[str, Any] = {}
             if model.config.sample_head:
                 heads["sample"] = self.sampling
-                figures["one_step"] = one_step(model, tag, pool, positions, self.sampling, snap)
+                figures["one_step"] = one_step(model, tag, ahead[0], ahead[1], self.sampling, snap)
             heads["mean"] = dataclasses.replace(self.sampling, temperature=0)
             figures["closed_loop"] = {
-                head: {mode: line(*rollouts.made(mode, model, tag, sampling, snap)) for mode in MODES}
+                head: {mode: line(*rollouts.made(mode, model, tag, sampling, snap), mode) for mode in MODES}
                 for head, sampling in heads.items()
             }
             if model.config.endings:
@@ -85,7 +90,7 @@ class GenerationEvaluator:
 
         return {
             "rollouts": len(rollouts),
-            "real": line(rollouts.real, rollouts.within, real=True),
+            "real": line(rollouts.real, rollouts.within, "real"),
             "models": {name: of_model(model) for name, model in models.items()},
         }
 
@@ -94,7 +99,7 @@ class GenerationEvaluator:
 
         def round_trip(vectors: np.ndarray) -> tuple[list[str], np.ndarray]:
             rows = (vectors @ keys.T).argmax(1)
-            return self.dataset.texts(ids[rows]) if self.judge else [], training.vectors[rows]
+            return self.held_out.training.texts(ids[rows]) if self.judge else [], training.vectors[rows]
 
         return round_trip
 
@@ -108,7 +113,7 @@ class GenerationEvaluator:
         for ids, steps, length in list(zip(rollouts.ids, outputs, counted.sum(1), strict=True))[: self.judge_samples]:
             stop = 1 + int(rng.random() * length)
             made = round_trip(steps[:stop][-CONTEXT_CONCEPTS - 1 :])[0] if round_trip else []
-            *context, last = [*self.dataset.texts(ids[: OPENING + (0 if round_trip else stop)]), *made]
+            *context, last = [*self.held_out.dataset.texts(ids[: OPENING + (0 if round_trip else stop)]), *made]
             prompts.append(
                 dict(zip(CRITERIA, prompts_for(context[-CONTEXT_CONCEPTS:], last), strict=True))["coherence"]
             )
@@ -126,20 +131,20 @@ def energy_score(
 
 
 def one_step(
-    model: Model, domain: str | None, pool: Pool, rows: np.ndarray, sampling: Sampling, snap: Snap
+    model: Model, domain: str | None, scored: Positions, tuning: Positions, sampling: Sampling, snap: Snap
 ) -> dict[str, Any]:
-    firsts = np.maximum(pool.bounds[pool.document[rows]], rows + 1 - _CONTEXT)
-    contexts = [pool.vectors[first : row + 1] for first, row in zip(firsts, rows, strict=True)]
-    reading = model.read_documents(contexts, domain=domain, keep=("sample", "expected"))
-    lasts, truth = np.cumsum(rows + 1 - firsts) - 1, pool.vectors[rows + 1]
-    condition = jax.tree.map(lambda part: part[lasts], reading.details["sample"])
+    (stretched, details, truth), (_, tuned, tuned_truth) = (_read_up_to(model, domain, *at) for at in (scored, tuning))
+    # The control. White noise as large as the mean's error is the spread that the energy score rewards most.
+    noise = np.random.default_rng(sampling.seed).normal(size=(len(truth), DRAWS, truth.shape[1]))
+    noise *= np.sqrt(np.square(tuned["expected"] - tuned_truth).mean())
     heads = {
-        "sample": model.draws(condition, Sampling(sampling.temperature, sampling.guidance, DRAWS, sampling.seed)),
-        "mean": reading.predictions[lasts, None],
-        "unstretched_mean": reading.details["expected"][lasts, None],
+        "sample": model.draws(details["sample"], dataclasses.replace(sampling, drafts=DRAWS)),
+        "mean_with_noise": (details["expected"][:, None] + noise).astype(np.float32),
+        "mean": stretched[:, None],
+        "unstretched_mean": details["expected"][:, None],
         "real": truth[:, None],
     }
-    figures: dict[str, Any] = {"positions": len(rows)}
+    figures: dict[str, Any] = {"positions": len(truth)}
     for name, draws in heads.items():
         again = snap(draws[:, 0])
         figures[name] = {
@@ -148,3 +153,14 @@ def one_step(
             "round_trip_to_truth": float(cosine(again, truth).mean()),
         }
     return figures
+
+
+def _read_up_to(model: Model, domain: str | None, pool: Pool, rows: np.ndarray) -> tuple[np.ndarray, Any, np.ndarray]:
+    """At each row, the prediction, what the sample head needs, and the truth."""
+    firsts = np.maximum(pool.bounds[pool.document[rows]], rows + 1 - _CONTEXT)
+    contexts, roles = (
+        [part[a : b + 1] for a, b in zip(firsts, rows, strict=True)] for part in (pool.vectors, pool.roles)
+    )
+    reading = model.read_documents(contexts, domain=domain, roles=roles, keep=("sample", "expected"))
+    lasts = np.cumsum(rows + 1 - firsts) - 1
+    return reading.predictions[lasts], jax.tree.map(lambda part: part[lasts], reading.details), pool.vectors[rows + 1]

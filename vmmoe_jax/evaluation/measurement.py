@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float32, Int, UInt64
 
-from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax.evaluation.baselines import Baselines, Choices, TrainingSplit, sample_moments
-from vmmoe_jax.evaluation.pool import Pool, borrowing_pool, documents_of, domain_pool, domain_rng
+from vmmoe_jax.evaluation.held_out import HeldOut
+from vmmoe_jax.evaluation.pool import Pool, domain_rng
 from vmmoe_jax.evaluation.ranking import Figures, closeness, ranking
 from vmmoe_jax.evaluation.sample import Position, positions_at
 from vmmoe_jax.inference.model import Model
@@ -42,22 +42,20 @@ class DomainResult:
     sampled: list[tuple[float, Position]]  # each with its lot: the lowest of all domains make the sample
 
 
-def measure_domain(
-    models: Mapping[str, Model], dataset: Dataset, domain: str, *, split: Split, seed: int, samples: int
-) -> DomainResult | None:
+def measure_domain(models: Mapping[str, Model], held_out: HeldOut, domain: str, *, samples: int) -> DomainResult | None:
     """None if the split has too little of the domain to make a pool."""
-    pool = domain_pool(dataset, split, domain, seed)
+    pool = held_out.pool(domain)
     if pool is None:
         return None
     log.info("%r: ranking %d positions among %d texts", domain, len(pool.positions), len(pool.candidates))
-    lots = domain_rng(seed, domain, "sample").random(len(pool.positions))
+    lots = domain_rng(held_out.seed, domain, "sample").random(len(pool.positions))
     drawn = np.argsort(lots)[:samples]
     rows = pool.positions[drawn]
-    results = {name: measure_model(name, model, dataset, domain, pool, rows) for name, model in models.items()}
+    results = {name: measure_model(name, model, domain, pool, rows) for name, model in models.items()}
     predictions = [result.sampled_predictions for result in results.values()]
-    sampled = positions_at(rows, predictions, pool, dataset, domain) if samples else []
+    sampled = positions_at(rows, predictions, pool, held_out.dataset, domain) if samples else []
     log.info("%r: tuning and measuring the baselines", domain)
-    baselines, choices = _tuned_baselines(dataset, domain, seed)
+    baselines, choices = _tuned_baselines(held_out, domain)
     targets = pool.positions + 1
     return DomainResult(
         starts=pool.starts,
@@ -72,29 +70,24 @@ def measure_domain(
     )
 
 
-def measure_model(
-    name: str, model: Model, dataset: Dataset, domain: str, pool: Pool, sampled: Int[np.ndarray, " n"]
-) -> ModelResult:
+def measure_model(name: str, model: Model, domain: str, pool: Pool, sampled: Int[np.ndarray, " n"]) -> ModelResult:
     reading = model.read_documents(
         pool.by_document(pool.vectors),
         domain=domain if domain in model.domains else None,
-        roles=pool.by_document(dataset.roles(pool.starts, pool.lengths)),
+        roles=pool.by_document(pool.roles),
     )
     rows, who = pool.positions, f"the model {name!r}"
     figures = closeness(pool, rows, reading.predictions[rows], who=who)
-    figures |= ranking(pool, rows, reading.queries[rows], model.scorer(pool.candidates), who=who)
+    figures |= ranking(pool, rows, reading.queries[rows], model.scorer(pool.candidates, shortlist=True), who=who)
     return ModelResult(
         figures, np.asarray(reading.expert_usage), model.config.cluster_of_expert, reading.predictions[sampled]
     )
 
 
-def _tuned_baselines(dataset: Dataset, domain: str, seed: int) -> tuple[Baselines, Choices]:
-    """Fitted on training and tuned on validation. A domain that lacks either split borrows that of all domains."""
-    index = dataset.domains.index(domain)
-    starts, lengths = documents_of(dataset, Split.TRAIN, index)
-    if not len(starts):
-        starts, lengths = documents_of(dataset, Split.TRAIN, None)
-    validation = borrowing_pool(dataset, Split.VALIDATION, domain, seed)
+def _tuned_baselines(held_out: HeldOut, domain: str) -> tuple[Baselines, Choices]:
+    """Fitted on training and tuned on validation."""
+    dataset, seed = held_out.training, held_out.seed
+    (starts, lengths), validation = held_out.training_documents(domain), held_out.fitting_pool(Split.VALIDATION, domain)
     if validation is None or not len(starts):
         lacking = "validation" if len(starts) else "training"
         raise UserError(f"{dataset.path} has too little {lacking} text to set up the baselines: prepare more documents")

@@ -113,14 +113,15 @@ class Middles:
 
     def _of_model(self, model: Model, domain: str | None, endings: np.ndarray | None) -> Ranks:
         """No true middle concept is fed back. The model reads on from its own expectation of each."""
-        state = model.init_cache(self.spans.opening + MIDDLE, ending=endings, domain=domain)
+        roles = self.spans.pool.roles[self.spans.rows[:, :-1]]
+        state = model.init_cache(self.spans.opening + MIDDLE, ending=endings, domain=domain, roles=roles)
         x, queries = self.spans.openings, []
         for _ in range(MIDDLE):
             state, prediction = model.decode_step(state, x)
             x = np.asarray(prediction.expected)
             require_finite(x, "the model predicted a vector")
             queries.append(prediction.queries())
-        return self.spans.reciprocal_ranks(map(model.scorer(self.spans.pool.candidates), queries))
+        return self.spans.reciprocal_ranks(map(model.scorer(self.spans.pool.candidates, shortlist=True), queries))
 
     @cached_property
     def _baselines(self) -> dict[str, Ranks]:

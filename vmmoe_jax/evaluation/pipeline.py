@@ -21,6 +21,7 @@ from vmmoe_jax.decoders.nearest import Bank, DatasetBank
 from vmmoe_jax.decoders.options import DecodeOptions
 from vmmoe_jax.evaluation.generation import GenerationEvaluator
 from vmmoe_jax.evaluation.handoff import Handoff, require_handoff_place, space_saved_with
+from vmmoe_jax.evaluation.held_out import HeldOut, training_data
 from vmmoe_jax.evaluation.judge import judge_for, judge_scores, mean_ratings, ratings_of
 from vmmoe_jax.evaluation.report.charts import CURVES, curve
 from vmmoe_jax.evaluation.report.page import require_report_place, write_report
@@ -46,6 +47,10 @@ class TextOptions:
     judge_samples: int = 50
     report: str | Path | None = None
 
+    def __post_init__(self) -> None:
+        if self.report:
+            require_report_place(local_path(self.report))
+
     def request(self, space: Space, norm: float, bank: Callable[[], Bank], options: DecodeOptions) -> DecoderRequest:
         encoder = functools.cache(lambda: encoder_for(space, None if self.encoder is None else str(self.encoder)))
         return DecoderRequest(str(self.decoder or NEAREST), space, norm, encoder, functools.cache(bank), options)
@@ -56,13 +61,14 @@ def evaluate(
     dataset: Dataset,
     *,
     split: str = "validation",
+    train_data: Dataset | None = None,
     samples: int = 256,
     rollouts: int = 32,
     save_vectors: str | Path | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     sampling, text, decode_options = grouped(options, Sampling, TextOptions, DecodeOptions)
-    given, held_out = _by_name(models), held_out_split(split)
+    given, chosen = _by_name(models), held_out_split(split)
     if not 0 <= rollouts <= MAX_ROLLOUTS:
         raise UserError(f"--rollouts is a number from 0 to {MAX_ROLLOUTS:,}, not {rollouts}")
     if min(samples, text.judge_samples) < 1:
@@ -71,17 +77,18 @@ def evaluate(
         require_handoff_place(folder)
     if text.decoder or text.judge or folder:
         dataset.require_text("scoring decoded predictions")
-    stages = None
-    if text.decoder or text.judge or text.judge_url or text.report:
-        bank = functools.partial(DatasetBank, dataset, training_only=True)
-        stages = TextStages(text, text.request(dataset.space, dataset.statistics.typical_norm, bank, decode_options))
-
     loaded = {name: model if isinstance(model, Model) else Model(local_path(model)) for name, model in given.items()}
-    result, sample = rank_and_sample(loaded, dataset, split=held_out, samples=samples if stages or folder else 0)
+    training, stages = train_data or training_data(next(iter(loaded.values())), dataset), None
+    if text.decoder or text.judge or text.judge_url or text.report:
+        bank = functools.partial(DatasetBank, training, training_only=True)
+        stages = TextStages(text, text.request(dataset.space, training.statistics.typical_norm, bank, decode_options))
+
+    held_out = HeldOut.of(loaded, dataset, chosen, training)
+    result, sample = rank_and_sample(loaded, held_out, samples=samples if stages or folder else 0)
     if rollouts:
         decoder = stages.round_trip if stages and not stages.retrieved else None
         judging = stages.judge if stages else None, max(text.judge_samples // len(result["domains"]), 1)
-        evaluator = GenerationEvaluator(dataset, held_out, rollouts, sampling, decoder, *judging)
+        evaluator = GenerationEvaluator(held_out, rollouts, sampling, decoder, *judging)
         with failure_noted(result):
             result["generation"] = evaluator.run(loaded)
     if not (stages or folder):
@@ -145,8 +152,6 @@ class TextStages:
         self.retrieved, decode = request.name == NEAREST, open_decoder(request).decode
         self.round_trip = by_retrieval(request.bank()) if self.retrieved else by_decoding(decode, request.encoder())
         self.report = local_path(options.report) if options.report else None
-        if self.report:
-            require_report_place(self.report)
         self.scored = bool(options.decoder or options.judge)  # a report alone only quotes texts, and needs no extra
         if self.scored:
             importlib.import_module("vmmoe_jax.decoders.overlap")  # names the extra if it is missing

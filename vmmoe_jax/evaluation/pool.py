@@ -4,7 +4,7 @@ import zlib
 from itertools import pairwise
 
 import numpy as np
-from jaxtyping import Float32, Int, UInt64
+from jaxtyping import Float32, Int, UInt8, UInt64
 
 from data_prep.dataset import Dataset
 from data_prep.splits import Split
@@ -26,7 +26,9 @@ class Pool:
         vectors: Float32[np.ndarray, "rows width"],
         hashes: UInt64[np.ndarray, " rows"],
         rng: np.random.Generator,
+        roles: UInt8[np.ndarray, " rows"] | None = None,
     ) -> None:
+        self.roles = np.zeros(len(vectors), np.uint8) if roles is None else roles
         self.starts, self.lengths, self.vectors, self.hashes = starts, lengths, vectors, hashes
         self.bounds = np.concatenate([[0], np.cumsum(lengths)])
         self.document = np.repeat(np.arange(len(lengths)), lengths)
@@ -65,7 +67,8 @@ def draw_pool(dataset: Dataset, split: Split, domain: int | None, rng: np.random
     hashes = dataset.text_hashes(starts, lengths)
     if len(np.unique(hashes)) <= DISTRACTORS:
         return None
-    return Pool(starts, lengths, dataset.vectors(starts, lengths).astype(np.float32), hashes, rng)
+    vectors = dataset.vectors(starts, lengths).astype(np.float32)
+    return Pool(starts, lengths, vectors, hashes, rng, dataset.roles(starts, lengths))
 
 
 def domain_rng(seed: int, domain: str, purpose: str) -> np.random.Generator:
@@ -75,12 +78,6 @@ def domain_rng(seed: int, domain: str, purpose: str) -> np.random.Generator:
 
 def domain_pool(dataset: Dataset, split: Split, domain: str, seed: int) -> Pool | None:
     return draw_pool(dataset, split, dataset.domains.index(domain), domain_rng(seed, domain, split.name))
-
-
-def borrowing_pool(dataset: Dataset, split: Split, domain: str, seed: int) -> Pool | None:
-    """For fitting and tuning. A domain that has too little of the split borrows that of all domains."""
-    own = domain_pool(dataset, split, domain, seed)
-    return own or draw_pool(dataset, split, None, domain_rng(seed, domain, split.name))
 
 
 def documents_of(

@@ -32,6 +32,7 @@ class Rollouts:
         rows = pool.bounds[documents, None] + np.minimum(place, lengths - 1)
         self.ids, self.within = pool.ids[rows], (place < lengths)[:, OPENING:]  # a real document may end sooner
         self.openings, self.real = np.split(pool.vectors[rows], [OPENING], axis=1)
+        self.roles = pool.roles[rows]  # past a document's end, that of its last concept
         self._concepts, self._centre = unit(training.candidates), unit(training.vectors).mean(0)
 
     def __len__(self) -> int:
@@ -50,15 +51,23 @@ class Rollouts:
                 return snapped[-1]
             return self.real[:, step] if mode == "teacher_forced" else None
 
-        outputs, _ = model.roll_out(self.openings, STEPS, sampling, domain=domain, feedback=feedback)
+        outputs, _ = model.roll_out(self.openings, STEPS, sampling, domain=domain, roles=self.roles, feedback=feedback)
         return np.stack(snapped, axis=1) if snapped else outputs, self.within | (mode != "teacher_forced")
 
-    def measure(self, outputs: Steps, counted: Bool[np.ndarray, "rollouts steps"]) -> dict[str, Any]:
-        """docs/generation.md defines the figures."""
+    def measure(
+        self, outputs: Steps, counted: Bool[np.ndarray, "rollouts steps"], *, quantised: bool = False
+    ) -> dict[str, Any]:
+        """docs/generation.md defines the figures. Outputs that are `quantised` already stand for texts."""
         whole = unit(np.concatenate([self.openings, outputs], axis=1))
         steps, cosines = whole[:, OPENING:], whole[:, OPENING:] @ whole.mT
         behind = np.arange(OPENING, whole.shape[1])[:, None] - np.arange(whole.shape[1])
-        same = (cosines > SAME) & (behind > 0)
+
+        # Noise keeps vectors apart that would be read as one sentence, so repeats are judged after snapping.
+        flat = whole.reshape(-1, whole.shape[-1])
+        closest = np.concatenate([(flat[block] @ self._concepts.T).argmax(1) for block in blocks(len(flat))])
+        snapped = self._concepts[closest].reshape(whole.shape)
+        nearest, read = cosine(whole, snapped)[:, OPENING:][counted], whole if quantised else snapped
+        same = (read[:, OPENING:] @ read.mT > SAME) & (behind > 0)
         stuck = (same & (behind <= LOOP_REACH)).any(-1) & counted
 
         # Centred, or the part that all of a domain's concepts share would pass for a topic.
@@ -66,9 +75,6 @@ class Rollouts:
         on_topic = cosine(steps - self._centre, topics[:, None])
         affinity = unit((steps - self._centre).mean(1, where=counted[..., None])) @ unit(topics).T
         pairs = len(self) * (len(self) - 1)
-
-        flat = steps[counted]
-        nearest = np.concatenate([(flat[block] @ self._concepts.T).max(1) for block in blocks(len(flat))])
         return {
             "loop_rate": float(sliding_window_view(stuck, LOOP_LENGTH, axis=1).all(-1).any(-1).mean()),
             "distinct_share": float(1 - same.any(-1).mean(where=counted)),

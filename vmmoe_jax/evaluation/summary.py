@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int, UInt64
 
-from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax import metrics
+from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.measurement import DomainResult, measure_domain
 from vmmoe_jax.evaluation.pool import DISTRACTORS
 from vmmoe_jax.evaluation.ranking import METRICS, Figures, compare
@@ -22,28 +22,24 @@ DEAD = 0.05  # of an even share of its layer's traffic
 
 
 def rank_and_sample(
-    models: Mapping[str, Model],
-    dataset: Dataset,
-    *,
-    split: Split = Split.VALIDATION,
-    seed: int = 0,
-    samples: int = 0,
+    models: Mapping[str, Model], held_out: HeldOut, *, samples: int = 0
 ) -> tuple[dict[str, Any], Sample]:
     """Each model beside the baselines, overall and per domain, and at most `samples` of the positions, drawn evenly."""
-    for name, model in models.items():
-        model.space.require_same(dataset.space, ours=f"the model {name!r}", theirs=f"the data set {dataset.path}")
+    dataset, split, seed = held_out.dataset, held_out.split, held_out.seed
     results = {
         domain: result
         for domain in dataset.domains
-        if (result := measure_domain(models, dataset, domain, split=split, seed=seed, samples=samples))
+        if (result := measure_domain(models, held_out, domain, samples=samples))
     }
     if not results:
+        other = Split.TEST if split == Split.VALIDATION else Split.VALIDATION
         raise UserError(
-            f"the {split.name.lower()} split of {dataset.path} is empty or too small (each domain has {TOO_LITTLE}): "
-            "prepare more documents"
+            f"the {split.name.lower()} split of {dataset.path} is empty or too small (each domain has {TOO_LITTLE}"
+            f"{f', once {held_out.dropped:,} that were trained on are left out' if held_out.dropped else ''}): "
+            f"prepare more documents{f', or give --split {other.name.lower()}' * (other in dataset.documents.split)}"
         )
     targets = np.concatenate([result.target_hashes for result in results.values()])
-    trained_on = targets[dataset.occurs_in_training(targets)]  # one scan of the hashes serves every domain
+    trained_on = None if held_out.unknown else targets[held_out.trained_on(targets)]  # one scan serves every domain
     record = {
         "split": split.name.lower(),
         "seed": seed,
@@ -54,14 +50,19 @@ def rank_and_sample(
             | {"pool_size": result.pool_size, "settings": _settings(result)}
             for domain, result in results.items()
         },
-        "left_out": {domain: TOO_LITTLE for domain in dataset.domains if domain not in results},
+        "left_out": {domain: TOO_LITTLE for domain in dataset.domains if domain not in results}
+        | {"trained_on": None if held_out.unknown else held_out.dropped},
+        "overlap": {"unknown_for": list(held_out.unknown), "known_documents": held_out.dropped},
+        "shortlist": {name: model.shortlist for name, model in models.items()},
     }
     drawn = sorted((pair for result in results.values() for pair in result.sampled), key=lambda pair: pair[0])
     positions = [position for _, position in drawn[:samples]]
-    return record, Sample(dataset.space, dataset.statistics.typical_norm, list(models), positions)
+    return record, Sample(dataset.space, held_out.training.statistics.typical_norm, list(models), positions)
 
 
-def _summary(results: Sequence[DomainResult], trained_on: UInt64[np.ndarray, " hashes"], seed: int) -> dict[str, Any]:
+def _summary(
+    results: Sequence[DomainResult], trained_on: UInt64[np.ndarray, " hashes"] | None, seed: int
+) -> dict[str, Any]:
     """The figures over these domains' positions, each of which counts once."""
     positions = np.concatenate([result.lengths - 1 for result in results])
     models = {name: _join(result.models[name].figures for result in results) for name in results[0].models}
@@ -88,7 +89,7 @@ def _summary(results: Sequence[DomainResult], trained_on: UInt64[np.ndarray, " h
     return {
         "documents": len(positions),
         "positions": int(positions.sum()),
-        "targets_in_training": float(np.isin(targets, trained_on).mean()),
+        "targets_in_training": None if trained_on is None else float(np.isin(targets, trained_on).mean()),
         "targets_already_read": float(np.concatenate([result.target_already_read for result in results]).mean()),
         "model": _means(models[first]),
         "baselines": {name: _means(figures) for name, figures in baselines.items()},
@@ -144,16 +145,16 @@ def _settings(result: DomainResult) -> dict[str, Any]:
 
 def expert_figures(
     usages: Sequence[Float[np.ndarray, "documents layers experts"]], clusters: Sequence[int]
-) -> dict[str, Any]:
-    """`usages` has an entry for each domain, and `clusters` one for each expert."""
+) -> dict[str, Any] | None:
+    """`usages` has an entry for each domain, and `clusters` one for each expert. A model of no layers has none."""
     usage = np.concatenate(usages, dtype=np.float64)
+    if not usage.size:
+        return None
     entropy = metrics.entropy(usage) + 0.0  # one expert gives -0.0
     load, most = _shares(usage.sum(0)), float(np.log(len(clusters)))
     histogram = np.histogram(entropy.mean(1).clip(max=most), ENTROPY_BINS, range=(0, most or 1))[0]
-    member = np.eye(max(clusters) + 1)[list(clusters)]
-    by_domain = np.stack([_shares(part.sum(0, dtype=np.float64)) @ member for part in usages], axis=1)
-    # Domains count alike, whatever their size.
-    information = (metrics.entropy(by_domain.mean(1)) - metrics.entropy(by_domain).mean(1)).clip(min=0)
+    by_expert = np.stack([_shares(part.sum(0, dtype=np.float64)) for part in usages], axis=1)
+    by_cluster = by_expert @ np.eye(max(clusters) + 1)[list(clusters)]
     return {
         "entropy": float(entropy.mean()),
         "entropy_by_layer": entropy.mean(0).tolist(),
@@ -161,10 +162,18 @@ def expert_figures(
         "max_entropy": most,
         "load": load.tolist(),
         "dead": int((load < DEAD / len(clusters)).sum()),
-        "domain_cluster_information": float(information.mean()),
-        "domain_cluster_information_by_layer": information.tolist(),
-        "max_information": float(np.log(min(by_domain.shape[1:]))),
+        "domain_cluster_information": float(_information(by_cluster).mean()),
+        "domain_cluster_information_by_layer": _information(by_cluster).tolist(),
+        "max_information": float(np.log(min(by_cluster.shape[1:]))),
+        "domain_expert_information": float(_information(by_expert).mean()),
+        "domain_expert_information_by_layer": _information(by_expert).tolist(),
+        "max_expert_information": float(np.log(min(by_expert.shape[1:]))),
     }
+
+
+def _information(shares: Float[np.ndarray, "layers domains groups"]) -> Float[np.ndarray, " layers"]:
+    """Mutual information. Domains count alike, whatever their size."""
+    return (metrics.entropy(shares.mean(1)) - metrics.entropy(shares).mean(1)).clip(min=0)
 
 
 def _shares(counts: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from vmmoe_jax.heads import Loss, Targets
 from vmmoe_jax.metrics import cosine, unit, weighted_sum
 from vmmoe_jax.model.layers import Vectors, attention_weights, linear, split_heads
 from vmmoe_jax.model.network import Outputs
-from vmmoe_jax.settings import Count, Positive, Weight, setting
+from vmmoe_jax.settings import Positive, Size, Weight, setting
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class MeanSettings:
     copy_path: bool = setting("model.copy_path", True)
     # How steeply each of the copy path's attention heads starts out forgetting, as a power of the distance.
     copy_recency: tuple[Positive, ...] = setting("model.copy_recency", (3.0, 1.5, 0.3))
-    copy_width: Count = setting("model.copy_width", 16)
+    copy_width: Size = setting("model.copy_width", 16)
     # Scales the layers that would otherwise memorise before the rest has learned.
     gain: Positive = setting("model.head_gain", 0.2)
     # The length of this head's query in `score`, beside a rank query that starts at `model.rank_scale` and grows.

@@ -20,7 +20,7 @@ from vmmoe_jax.heads.mean import Candidates, CopyPath, MeanSettings
 from vmmoe_jax.metrics import unit, weighted_sum
 from vmmoe_jax.model.layers import AttentionMask, Vectors, linear, top_k
 from vmmoe_jax.model.network import Outputs
-from vmmoe_jax.settings import Count, Positive, Share, Weight, setting
+from vmmoe_jax.settings import Count, Positive, Share, Size, Weight, setting
 
 # The reranker's features. docs/architecture.md lists them.
 _LAGS = (0, 1, 2)
@@ -33,10 +33,10 @@ _INDUCTION_SCALE, _INDUCTION_SINK = 10.0, 20.0  # how sharply a likeness counts 
 @dataclass(frozen=True)
 class RankSettings:
     scale: Positive = setting("model.rank_scale", 16.0)  # a query's length at the start: its inverse temperature
-    prior_width: Count = setting("model.prior_width", 64)
+    prior_width: Size = setting("model.prior_width", 64)
     reranker: bool = setting("model.reranker", True)
-    reranker_width: Count = setting("model.reranker_width", 32)
-    shortlist: Count = setting("model.shortlist", 128)  # the candidates that `score` reranks
+    reranker_width: Size = setting("model.reranker_width", 32)
+    shortlist: Count = setting("model.shortlist", 128)  # the candidates that evaluation reranks
     weight: Weight = setting("loss.rank", 3.0)
     focus: Share = setting("loss.focus", 0.35)  # the generalised cross-entropy's q
     rerank_weight: Weight = setting("loss.rerank", 1.0)
@@ -114,16 +114,24 @@ class RankHead(nnx.Module):
     def score(
         self, query: Query, context: Float[Array, "rows keys vector_width"], candidates: Candidates, real: Array
     ) -> Float[Array, "rows n c"]:
-        """Retrieves a shortlist for each query with one product, and reranks it. The rest keep their order below it.
+        """Reranks every candidate, so that none depends on another. They are each row's own, or the same for all."""
+        first = candidates.logits(query.summed)
+        if not (self.reranker and query.reranker):
+            return first
+        own, prior = candidates.logits(query.own), jnp.broadcast_to(candidates.prior[..., None, :], first.shape)
+        cosines = (candidates.direction @ unit(context).mT)[:, None]
+        return first + self.reranker(query.reranker, Shortlist(first, own, prior, cosines))
 
-        The candidates are either each row's own, or the same for all. Only the `real` ones are shortlisted.
-        """
+    def score_shortlist(
+        self, query: Query, context: Float[Array, "rows keys vector_width"], candidates: Candidates, real: Array
+    ) -> Float[Array, "rows n c"]:
+        """Retrieves the best `real` candidates with one product, and reranks those. The rest keep their order below."""
         first = candidates.logits(query.summed)
         if not (self.reranker and query.reranker):
             return first
         size = min(self.settings.shortlist, real.shape[-1])
-        listed, chosen = jax.lax.top_k(jnp.where(real[..., None, :], first, -jnp.inf), size)
-        direction, prior = (_pick(part, chosen) if real.ndim > 1 else part[chosen] for part in candidates)
+        listed, chosen = jax.lax.top_k(jnp.where(real, first, -jnp.inf), size)
+        direction, prior = (part[chosen] for part in candidates)
         filled, own = listed > -jnp.inf, jnp.einsum("rnkd,rnd->rnk", direction, query.own) + prior
         cosines = jnp.einsum("rnkd,rld->rnkl", direction, unit(context))
         correction = self.reranker(query.reranker, Shortlist(jnp.where(filled, listed, 0), own, prior, cosines))

@@ -19,7 +19,7 @@ from vmmoe_jax.heads import Loss, Targets
 from vmmoe_jax.metrics import weighted_sum
 from vmmoe_jax.model.layers import SwiGLU, linear, rms_norm
 from vmmoe_jax.model.network import Outputs
-from vmmoe_jax.settings import Count, Rate, Share, Weight, setting
+from vmmoe_jax.settings import Depth, Few, Rate, Share, Size, Weight, setting
 
 Vectors = Float[Array, "... vector_width"]
 Time = Float[Array, "... 1"]
@@ -31,9 +31,9 @@ _END_PRIOR = -4.0  # the logit to start from: one concept in fifty ends its docu
 
 @dataclass(frozen=True)
 class SampleSettings:
-    width: Count = setting("model.sample_width", 384)
-    blocks: Count = setting("model.sample_blocks", 2)
-    steps: Count = setting("model.flow_steps", 12)  # of Euler's method
+    width: Size = setting("model.sample_width", 384)
+    blocks: Depth = setting("model.sample_blocks", 2)
+    steps: Few = setting("model.flow_steps", 12)  # of Euler's method
     # By this time the flow has settled what a concept says. The rest of the path would add noise that no text has.
     last_time: Share = setting("model.flow_end", 0.6)
     weight: Weight = setting("loss.sample", 1.0)

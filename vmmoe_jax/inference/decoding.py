@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, UInt8
 
 from data_prep.document import Role
 from data_prep.errors import UserError
@@ -23,6 +23,7 @@ class Cache(NamedTuple):
     length: int  # the most concepts that each will have. Any ending comes right after them
     domain: int
     endings: Concepts | None = None
+    roles: UInt8[np.ndarray, "#rows length"] | None = None  # of every concept, read or to come. None is context
     dropped: int = 0  # the concepts that the window has slid past
     window: tuple[Concepts, ...] = ()  # those since, to read again when it next slides
     network: NetworkCache | None = None  # the KV cache, on the device
@@ -60,19 +61,23 @@ def decode_step(predictor: Predictor, cache: Cache, x: Sequences) -> tuple[Cache
         network, start, x = None, 0, np.stack([*front, *window], axis=1)
 
     count = x.shape[1]
-    x = np.pad(x, ((0, 0), (0, min(bucket(count, least=1), capacity - start) - count), (0, 0)))
+    padding = (0, 0), (0, min(bucket(count, least=1), capacity - start) - count)
+    roles = np.full((len(x), count), Role.CONTEXT, np.int32)
+    if cache.roles is not None:
+        roles[:, max(len(front) - start, 0) :] = cache.roles[:, dropped + max(start - len(front), 0) : read]
+    x, roles = np.pad(x, (*padding, (0, 0))), np.pad(roles, padding)
     facts = np.array([start, count, cache.domain, cache.length - dropped if front else 0], np.int32)
-    network, prediction = predictor.run(_extend, network, x, facts, capacity, static_argnums=4, donate_argnums=1)
+    network, prediction = predictor.run(_extend, network, x, roles, facts, capacity, static_argnums=5, donate_argnums=1)
     return cache._replace(dropped=dropped, window=window, network=network), prediction
 
 
 def _extend(
-    network: Network, cache: NetworkCache | None, vectors: Array, facts: Array, capacity: int
+    network: Network, cache: NetworkCache | None, vectors: Array, roles: Array, facts: Array, capacity: int
 ) -> tuple[NetworkCache | None, Prediction]:
     start, count, domain, ending_at = facts  # the last counts from the window's first concept, and is 0 with no ending
     place = jnp.broadcast_to(start + jnp.arange(vectors.shape[1]), vectors.shape[:2])
     real, position = place < start + count, place.clip(max=network.config.model.max_window - 1)  # only padding is past
-    role = jnp.where((position == 0) & (ending_at > 0), Role.ENDING, Role.CONTEXT)
+    role = jnp.where((position == 0) & (ending_at > 0), Role.ENDING, roles)
     remaining = jnp.where(position > 0, jnp.maximum(ending_at - position, 0), 0)
     inputs = Inputs(vectors, real, 1 * real, position, role, jnp.full_like(position, domain), remaining)
     outputs, cache = network(inputs, cache or network.init_cache(len(vectors), capacity))

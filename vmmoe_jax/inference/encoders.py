@@ -9,14 +9,16 @@ from vmmoe_jax.decoders.options import slots_folder
 SLOTS_POOLING = "slots"
 
 
-def load_encoder(name: str, *, max_tokens: int | None = None) -> Encoder:
+def load_encoder(name: str, *, max_tokens: int | None = None, prefix: str = "") -> Encoder:
     """A sentence-transformers model, or a folder from `vmmoe train-slots`."""
     with needs_extra("prep"):
         from data_prep import encoder as sentence_encoder
     if not (folder := slots_folder(name)):
-        return sentence_encoder.load_encoder(name, max_tokens=max_tokens)
+        return sentence_encoder.load_encoder(name, max_tokens=max_tokens, prefix=prefix)
     from vmmoe_jax.studies.slots.codec import ThoughtSlots
 
+    if prefix:
+        raise UserError(f"the slots in {name} take no prefix")
     slots = ThoughtSlots(folder)
     if max_tokens not in (None, slots.space.max_tokens):
         raise UserError(f"the slots in {name} take a budget of {slots.space.max_tokens} tokens, not {max_tokens}")
@@ -24,22 +26,25 @@ def load_encoder(name: str, *, max_tokens: int | None = None) -> Encoder:
     return slots
 
 
-def choose_encoder(given: Any, space: Space | None, max_tokens: int | None, *, weights: bool) -> Encoder:
+def choose_encoder(given: Any, space: Space | None, max_tokens: int | None, prefix: str, *, weights: bool) -> Encoder:
     """From an encoder, a name or nothing, and any space that it must have. Without `weights` it only counts tokens."""
     from data_prep.encoder import DEFAULT_ENCODER, locate
 
     if hasattr(given, "space"):
+        if prefix and prefix != given.space.prefix:
+            raise UserError("an encoder that is already loaded has its prefix: give prefix= to load_encoder")
         (space or given.space).require_same(given.space, ours="the vectors of like=", theirs="the encoder")
         return given
     name = None if given is None else str(given)
     if space and weights:
         return encoder_for(space, name)
     name, budget = name or (locate(space) if space else DEFAULT_ENCODER), space.max_tokens if space else max_tokens
+    prefix = space.prefix if space else prefix
     if weights or slots_folder(name):
-        return load_encoder(name, max_tokens=budget)
+        return load_encoder(name, max_tokens=budget, prefix=prefix)
     from data_prep.encoder import load_tokenizer
 
-    return cast(Encoder, load_tokenizer(name, max_tokens=budget))
+    return cast(Encoder, load_tokenizer(name, max_tokens=budget, prefix=prefix))
 
 
 def encoder_for(space: Space, location: str | None = None) -> Encoder:

@@ -12,7 +12,7 @@ from data_prep.space import Encoder
 from vmmoe_jax.decoders.nearest import Bank
 from vmmoe_jax.inference.decoding import Cache, Concepts, Prediction, Sequences, decode_step
 from vmmoe_jax.inference.options import Sampling
-from vmmoe_jax.inference.predictor import Predictor, bucket, padded, scoring_head
+from vmmoe_jax.inference.predictor import Predictor, bucket, padded, require_numbers, scoring_head
 from vmmoe_jax.metrics import unit
 from vmmoe_jax.model.network import Network
 
@@ -60,6 +60,7 @@ def generate(
             drafts, unstretched = predictor.sample(prediction.heads["sample"], sampling, step)
         else:
             drafts = unstretched = np.asarray(prediction.predictions)
+        require_numbers(drafts)
         proposals = propose(drafts, so_far) if propose else [Proposals(row) for row in drafts]
         if not all(len(row.vectors) for row in proposals):
             break

@@ -24,7 +24,7 @@ from vmmoe_jax.inference.bundle import Bundle, write_bundle
 from vmmoe_jax.inference.decoding import Cache, Prediction, Sequences
 from vmmoe_jax.inference.encoders import encoder_for
 from vmmoe_jax.inference.options import Sampling
-from vmmoe_jax.inference.predictor import Predictor, Reading, Samples, Scorer
+from vmmoe_jax.inference.predictor import Predictor, Reading, Samples, Scorer, require_numbers
 from vmmoe_jax.inference.stored import TYPICAL_NORM, stored_model
 from vmmoe_jax.model.definition import Shapes, StoredModel, Weights
 from vmmoe_jax.model.inputs import NO_DOMAIN
@@ -49,9 +49,10 @@ class Model:
     """A trained VMMoE. NumPy in, NumPy out; the domain is optional everywhere."""
 
     def __init__(self, path: Path, *, data: Dataset | None = None, encoder: str | Path | None = None) -> None:
-        self.stored, self._dataset = stored_model(path), data
+        self.stored, self.dataset = stored_model(path), data
         self._model = model = self.stored.model()
         self.config, self.space, self.domains, self.step = model.config.model, model.space, model.domains, model.step
+        self.lineage = model.lineage
         self._encoder_location = None if encoder is None else str(encoder)
         if data:
             self.space.require_same(data.space, ours="the model", theirs=f"the data set {data.path}")
@@ -81,7 +82,7 @@ class Model:
     def score(
         self, x: ArrayLike, candidates: ArrayLike, *, domain: str | None = None, roles: Sequence[Role] | None = None
     ) -> Float32[np.ndarray, "n c"]:
-        """Row `t` ranks each candidate as concept `t + 1`. Higher is likelier."""
+        """Row `t` ranks each candidate as concept `t + 1`. Higher is likelier, whatever the other candidates."""
         return self.scorer(self.space.checked(candidates))(self._read_one(x, domain, roles, keep=("query",)).queries)
 
     def read(self, x: ArrayLike, *, domain: str | None = None, roles: Sequence[Role] | None = None) -> Activations:
@@ -108,20 +109,28 @@ class Model:
         seed: int = 0,
         may_stop: bool = True,
         domain: str | None = None,
+        roles: Sequence[Role] | None = None,
         raw: bool = False,
         **options: Any,
     ) -> Vectors:
         """The next `steps` concepts, or those between `x` and `ending`. Fewer if the document or the bank ends.
 
         With a bank they are real concepts, none repeated, unless `raw`. The options are `Sampling`'s fields.
-        A batch of openings of one length, `[rows, n, width]`, gives `[rows, steps, width]`.
+        A batch of openings of one length, `[rows, n, width]`, gives `[rows, steps, width]`. `roles` has one for each
+        concept of an opening. After a prompt or a response, the new concepts are a response.
         """
         given = np.asarray(x)
         batched = given.ndim == 3 and len(given) > 0
         openings = np.stack([self.space.checked(opening) for opening in (given if batched else [given])])
-        propose = None if raw or self.bank is None else generation.from_bank(self.bank)
+        # A run's answer must not change in kind when its data set moves.
+        bank = None if raw else self.bank if isinstance(self.stored, Bundle) else self.require_bank()
+        propose = None if bank is None else generation.from_bank(bank)
         (sampling,) = grouped(options | {"seed": seed}, Sampling)
         course: dict[str, Any] = {"ending": ending, "may_stop": may_stop and not batched, "domain": domain}
+        if roles is not None:
+            known = _checked_roles(roles, openings.shape[1])
+            following = Role.RESPONSE if known[-1] in (Role.PROMPT, Role.RESPONSE) else Role.CONTEXT
+            course["roles"] = np.pad(known, (0, min(max(steps, 0), MAX_STEPS)), constant_values=following)
         generated, _ = self.roll_out(openings, steps, sampling, propose=propose, **course)
         if generated.shape[1] < steps and (not may_stop or ending is not None):
             raise UserError(f"the bank has nothing new to say after {generated.shape[1]} of {steps} steps")
@@ -180,18 +189,27 @@ class Model:
 
         return replace(self._model, read=read, scanned=False)
 
-    def init_cache(self, length: int, *, ending: ArrayLike | None = None, domain: str | None = None) -> Cache:
-        """An empty cache for `decode_step`, for up to `length` concepts a row. A row's `ending` comes right after."""
+    def init_cache(
+        self, length: int, *, ending: ArrayLike | None = None, domain: str | None = None, roles: ArrayLike | None = None
+    ) -> Cache:
+        """An empty cache for `decode_step`, for up to `length` concepts a row. A row's `ending` comes right after.
+
+        `roles` has one for each of those concepts, `[length]` or `[rows, length]`.
+        """
         if ending is not None and not self.config.endings:
             raise UserError("this model was not trained to reach an ending: that takes model.endings=true")
-        return Cache(length, self._tag(domain), None if ending is None else self.space.checked(np.atleast_2d(ending)))
+        endings = None if ending is None else self.space.checked(np.atleast_2d(ending))
+        by_row = None if roles is None else np.stack([_checked_roles(row, length) for row in np.atleast_2d(roles)])
+        return Cache(length, self._tag(domain), endings, by_row)
 
     def decode_step(self, cache: Cache, x: ArrayLike) -> tuple[Cache, Prediction]:
         """Reads `[rows, n, width]` more concepts. It uses the cache up, and gives the next with its prediction."""
         if np.ndim(x) != 3 or (cache.window and np.shape(x)[0] != len(cache.window[0])):
             raise UserError(f"decode_step takes [rows, n, width], with the same rows each time, not {np.shape(x)}")
         vectors = self.space.checked(np.reshape(x, (-1, np.shape(x)[2]))).reshape(np.shape(x))
-        return decoding.decode_step(self._predictor, _with_rows(cache, len(vectors)), vectors)
+        cache, prediction = decoding.decode_step(self._predictor, _with_rows(cache, len(vectors)), vectors)
+        require_numbers(prediction.predictions)
+        return cache, prediction
 
     def roll_out(
         self,
@@ -201,13 +219,14 @@ class Model:
         *,
         ending: ArrayLike | None = None,
         domain: str | None = None,
+        roles: ArrayLike | None = None,
         **options: Any,
     ) -> tuple[Sequences, list[list[str]]]:
         """`generate` with any proposer or feedback. The options are those of `generation.generate`."""
         if not 0 <= steps <= MAX_STEPS:
             raise UserError(f"steps is a number from 0 to {MAX_STEPS:,}, not {steps}")
-        cache = _with_rows(self.init_cache(openings.shape[1] + steps, ending=ending, domain=domain), len(openings))
-        return generation.generate(self._predictor, cache, openings, sampling, **options)
+        cache = self.init_cache(openings.shape[1] + steps, ending=ending, domain=domain, roles=roles)
+        return generation.generate(self._predictor, _with_rows(cache, len(openings)), openings, sampling, **options)
 
     def read_documents(
         self,
@@ -221,9 +240,15 @@ class Model:
         joined = np.zeros(sum(map(len, documents)), np.uint8) if roles is None else np.concatenate(roles)
         return self._predictor.read(documents, joined, domain=self._tag(domain), keep=keep)
 
-    def scorer(self, candidates: np.ndarray) -> Scorer:
-        """Prepares the candidates once, for any number of a `Reading`'s queries."""
-        return self._predictor.scorer(candidates)
+    def scorer(self, candidates: np.ndarray, *, shortlist: bool = False) -> Scorer:
+        """Prepares the candidates once, for any number of a `Reading`'s queries. A `shortlist` serves only to rank."""
+        return (self._predictor.shortlist_scorer if shortlist else self._predictor.scorer)(candidates)
+
+    @property
+    def shortlist(self) -> int | None:
+        """How many candidates a shortlist has. None if nothing reranks them."""
+        keys = self._model.config.model_keys()
+        return keys.get("model.shortlist") if keys.get("model.reranker") else None
 
     def draws(self, conditions: Any, sampling: Sampling) -> Samples:
         """From the sample head's outputs at some of a `Reading`'s positions."""
@@ -236,13 +261,18 @@ class Model:
     @cached_property
     def bank(self) -> Bank | None:
         """The data set given to `load`, or else a bundle's own bank, or a run's own data set."""
-        if self._dataset:
-            return DatasetBank(self._dataset)
+        if self.dataset:
+            return DatasetBank(self.dataset)
         if isinstance(self.stored, Bundle):
             return self.stored.bank()
         return DatasetBank(self.stored.dataset()) if self.stored.data.exists() else None
 
     def require_bank(self) -> Bank:
+        if self.bank is None and not isinstance(self.stored, Bundle):
+            raise UserError(
+                f"the data set of {self.stored.folder} is no longer at {self.stored.data}: say where it is with --data "
+                "(data= in Python). `generate(raw=True)` and other decoders need none"
+            )
         if self.bank is None:
             raise UserError(
                 f"{self.stored.folder} holds no text for the nearest decoder to retrieve: "
@@ -252,9 +282,7 @@ class Model:
 
     def _read_one(self, x: ArrayLike, domain: str | None, roles: Sequence[Role] | None, keep: Sequence[str]) -> Reading:
         vectors = self.space.checked(x)
-        if roles is not None and (len(roles) != len(vectors) or not set(roles) <= set(Role)):
-            raise UserError(f"roles needs a data_prep.document.Role for each of the {len(vectors)} concepts")
-        by_document = None if roles is None else [np.array(roles)]
+        by_document = None if roles is None else [_checked_roles(roles, len(vectors))]
         return self.read_documents([vectors], domain=domain, roles=by_document, keep=keep)
 
     def _decoder(self, name: str, options: DecodeOptions) -> Decoder:
@@ -270,7 +298,15 @@ class Model:
         return NO_DOMAIN if domain is None else self.domains.index(domain)
 
 
+def _checked_roles(roles: Sequence[Role] | np.ndarray, count: int) -> np.ndarray:
+    if len(roles) != count or not set(roles) <= set(Role):
+        raise UserError(f"roles needs a data_prep.document.Role for each of the {count} concepts")
+    return np.array(roles, np.uint8)
+
+
 def _with_rows(cache: Cache, rows: int) -> Cache:
     if cache.endings is not None and len(cache.endings) != rows:
         raise UserError(f"an ending is one concept for each opening: {rows} wanted, and {len(cache.endings)} given")
+    if cache.roles is not None and len(cache.roles) not in (1, rows):
+        raise UserError(f"roles are for one opening or for each: {rows} wanted, and {len(cache.roles)} given")
     return cache

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
+from data_prep.errors import UserError
 from vmmoe_jax import prng
 from vmmoe_jax.inference.options import Sampling
 from vmmoe_jax.model.definition import StoredModel
@@ -17,8 +18,10 @@ from vmmoe_jax.model.network import Network
 _POSITIONS_A_CALL = 2048
 _QUERIES_A_CALL = 64
 _SCORES_A_CALL = 2**25
+_CANDIDATES_A_CALL = 1024
 _SAMPLES_A_CALL = 1024
 
+Outputs = TypeVar("Outputs")
 Samples = Float32[np.ndarray, "n drafts width"]
 
 
@@ -96,6 +99,7 @@ class Predictor:
             done, window[concepts] = concepts[-1], first + places[0]
             contexts += [context] if "query" in keep else []
         assert kept
+        require_numbers(kept)
         if contexts:
             kept["query"] = Queries(
                 jax.tree.map(lambda part: part[:, None], kept["query"]), window, np.concatenate(contexts)
@@ -103,6 +107,30 @@ class Predictor:
         return Reading(kept.pop("predictions"), usage, kept)
 
     def scorer(self, candidates: Float[np.ndarray, "candidates width"]) -> Scorer:
+        """A pair's score is the same in any company. A window's positions go together, to share its cosines."""
+        size, parts = min(bucket(len(candidates)), _CANDIDATES_A_CALL), []
+        for first in range(0, len(candidates), size):
+            some = candidates[first : first + size].astype(np.float32)
+            parts.append(
+                (slice(first, first + size), self.run(_candidates, padded(some, size)), np.arange(size) < len(some))
+            )
+
+        def score(queries: Queries) -> np.ndarray:
+            scores = np.empty((len(queries.window), len(candidates)), np.float32)
+            order = np.argsort(queries.window, kind="stable")
+            by_window = np.split(order, np.flatnonzero(np.diff(queries.window[order])) + 1)
+            block = min(bucket(max(map(len, by_window)), least=1), _QUERIES_A_CALL)
+            for rows in (own[first : first + block] for own in by_window for first in range(0, len(own), block)):
+                query = jax.tree.map(lambda array: padded(array, block).swapaxes(0, 1), queries[rows].query)
+                for columns, prepared, real in parts:
+                    scored = self.run(_score, query, queries.contexts[queries.window[rows[:1]]], prepared, real)
+                    scores[rows, columns] = np.asarray(scored)[0, : len(rows), : real.sum()]
+            return require_numbers(scores)
+
+        return score
+
+    def shortlist_scorer(self, candidates: Float[np.ndarray, "candidates width"]) -> Scorer:
+        """Quicker among thousands, where a head reranks only each position's best. Its scores serve only to rank."""
         count, size = len(candidates), bucket(len(candidates))
         prepared = self.run(_candidates, padded(candidates.astype(np.float32), size))
         real = jax.device_put(np.arange(size) < count)
@@ -113,9 +141,9 @@ class Predictor:
             for first in range(0, len(scores), block):
                 part, out = queries[first : first + block], scores[first : first + block]
                 query, window = jax.tree.map(lambda array: padded(array, block), (part.query, part.window))
-                scored = self.run(_score, query, part.contexts[window], prepared, real)
+                scored = self.run(_score_shortlist, query, part.contexts[window], prepared, real)
                 out[:] = np.asarray(scored)[: len(out), 0, :count]
-            return scores
+            return require_numbers(scores)
 
         return score
 
@@ -126,7 +154,7 @@ class Predictor:
         """
         seeds, guidance = np.array([sampling.seed, turn], np.uint32), sampling.guidance
         arguments = condition, seeds, float(sampling.temperature), None if guidance == 1 else guidance, sampling.drafts
-        return jax.device_get(self.run(_sample, *arguments, static_argnums=5))
+        return require_numbers(jax.device_get(self.run(_sample, *arguments, static_argnums=5)))
 
     def sample_many(self, conditions: Any, sampling: Sampling) -> Samples:
         """For any number of a `Reading`'s positions, a block at a time."""
@@ -144,6 +172,13 @@ class Predictor:
             for offset in range(0, max(size - self.window + self.stride, 1), self.stride):
                 yield Window(start + offset, min(self.window, size - offset), domain)
             start += size
+
+
+def require_numbers(outputs: Outputs) -> Outputs:
+    """The weights and the inputs were finite, so a NaN here is an overflow."""
+    if any(np.isnan(part).any() for part in jax.tree.leaves(outputs)):
+        raise UserError("the model's output is not a number: is the temperature or the guidance huge?")
+    return outputs
 
 
 def bucket(size: int, *, least: int = 32) -> int:
@@ -173,6 +208,11 @@ def _candidates(network: Network, vectors: Array) -> Any:
 
 def _score(network: Network, *arguments: Any) -> Array:
     return network.heads[scoring_head(network.heads)].score(*arguments)
+
+
+def _score_shortlist(network: Network, *arguments: Any) -> Array:
+    head = network.heads[scoring_head(network.heads)]
+    return getattr(head, "score_shortlist", head.score)(*arguments)
 
 
 def _sample(

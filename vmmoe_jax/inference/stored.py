@@ -66,8 +66,5 @@ def stored_centre(path: Path) -> tuple[np.ndarray, float]:
     if isinstance(model := stored_model(path), run.Run):
         weights = host_weights(model.model())
         return np.asarray(weights[MEAN]), float(weights[TYPICAL_NORM])
-    try:
-        with safetensors.safe_open(path / bundle.WEIGHTS, "numpy") as file:
-            return file.get_tensor(MEAN), file.get_tensor(TYPICAL_NORM).item()
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path / bundle.WEIGHTS} is damaged: {error}") from error
+    with safetensors.safe_open(model.verified(bundle.WEIGHTS), "numpy") as file:
+        return file.get_tensor(MEAN), file.get_tensor(TYPICAL_NORM).item()

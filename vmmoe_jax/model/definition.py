@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
+from data_prep.lineage import Lineage
 from data_prep.space import Space
 from vmmoe_jax import prng
 from vmmoe_jax.config import Config
@@ -142,6 +143,7 @@ class StoredModel:
     step: int
     longest_window: int
     read: Callable[[Shapes], Weights]  # straight into the shardings of the shapes
+    lineage: Lineage = Lineage()  # noqa: RUF009 (it is frozen)
     scanned: bool = False  # whether `read` gives the layers stacked
 
     @functools.cached_property

@@ -113,6 +113,8 @@ class MixtureOfExperts(nnx.Module):
 def routing_loss(routing: Routing, inputs: Inputs, mask: AttentionMask, config: Config) -> tuple[Array, Metrics]:
     """Load balance over the batch, diversity in each window, and likeness in each cluster."""
     model, weights = config.model, config.loss
+    if not model.layers:
+        return jnp.zeros(()), {}
     load, clustering = routing.usage / model.active_experts, clustering_loss(routing.probabilities, config).mean(-1)
     metrics = averages(inputs.real, expert_load=load, clustering_loss=clustering)
     means = computed(averages(inputs.real, load=load, probabilities=routing.probabilities))

@@ -108,6 +108,9 @@ class Network(nnx.Module):
         self, x: Hidden, inputs: Inputs, mask: AttentionMask, caches: Sequence[Any] | None
     ) -> tuple[Hidden, tuple[Array, Routing], list[Any]]:
         """The last state, every layer's states and routing, and the mixers' caches."""
+        if not self.blocks:
+            none = jnp.zeros((*x.shape[:2], 0, self.config.model.experts))
+            return x, (x[:, :, None][:, :, :0], Routing(none, none)), []
         apply = nnx.remat(Block.__call__) if self.config.train.remat else Block.__call__
 
         def in_turn(x: Hidden, blocks: Sequence[Block]) -> tuple[Hidden, tuple[Array, Routing], list[Any]]:

@@ -123,7 +123,9 @@ def study_analogies(
         figures[name] = {"top_5": top, "analogy": analogy}
         usage = model.read_documents([concepts for _, concepts in results], keep=()).expert_usage
         routing = expert_figures([usage], model.config.cluster_of_expert)
-        forms[name] |= _means(figures[name], groups) | {key: routing[key] for key in ("entropy", "max_entropy")}
+        forms[name] |= _means(figures[name], groups) | {
+            key: routing[key] if routing else 0.0 for key in ("entropy", "max_entropy")
+        }
     top, analogy = np.array([_by_chance(question) for own in asked.values() for question in own]).T
     return {
         "relations": len(asked),

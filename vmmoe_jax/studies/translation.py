@@ -104,7 +104,7 @@ def study_translation(model: Model, pairs: HeldOutPairs, decoder: Decoder, *, sa
     vectors = {"model": reading.predictions, "source": pairs.prompts, "ceiling": pairs.responses}
     directions = metrics.unit(pairs.candidates)
     ranks = {
-        "model": _ranks(reading.queries, model.scorer(pairs.candidates), pairs.true),
+        "model": _ranks(reading.queries, model.scorer(pairs.candidates, shortlist=True), pairs.true),
         "source": _ranks(pairs.prompts, lambda prompts: prompts @ directions.T, pairs.true),
     }
     figures: dict[str, Figures] = {

@@ -9,15 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from data_prep.checksums import digest
 from data_prep.errors import UserError
 from data_prep.files import write_atomically
 from vmmoe_jax import migrations
 from vmmoe_jax.model.definition import Weights
 from vmmoe_jax.training import cluster
-from vmmoe_jax.training.run import BEST, FACTS, LATEST, SCORE, Damaged, read_json, saved_steps
+from vmmoe_jax.training.integrity import all_finite, checksums
+from vmmoe_jax.training.run import BEST, LATEST, SCORE, Damaged, read_facts, read_json, saved_steps
 
 if TYPE_CHECKING:
     from vmmoe_jax.training.step import TrainState
@@ -36,18 +39,33 @@ def _cause(error: Exception) -> str:
 
 
 def _read(folder: Path, target: Any) -> Any:
-    """One item of a checkpoint, in the shapes and shardings of `target`."""
+    """One item of a checkpoint, verified, in the shapes and shardings of `target`."""
+
+    def require(sound: bool, cause: str) -> None:
+        """Where processes read together, all go on or none does."""
+        together = not all(like.sharding.is_fully_addressable for like in jax.tree.leaves(target))
+        if cluster.anywhere(not sound) if together else not sound:
+            raise Damaged(folder.parent, "another process cannot read it" if sound else cause)
+
+    expected, tree, cause = read_facts(folder.parent).get("checksums"), None, ""
     try:
         arguments = ocp.args.StandardRestore(target)
-        return ocp.StandardCheckpointHandler().restore(epath.Path(folder.resolve()), args=arguments)
+        tree = ocp.StandardCheckpointHandler().restore(epath.Path(folder.resolve()), args=arguments)
     except Exception as error:  # Orbax and TensorStore have no one type for a damaged file
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             raise UserError(f"the checkpoint {folder.parent} does not fit in this device's memory") from error
-        raise Damaged(folder.parent, _cause(error)) from error
+        log.debug("reading %s failed", folder, exc_info=True)
+        cause = f"a file in {folder.name}/ is missing or cannot be read"
+    require(not cause, cause)
+    if expected is None:  # it is from before there were any
+        require(all_finite(tree), "it holds NaN or infinity")
+    else:
+        require(checksums(tree) == expected[folder.name], f"a checksum in {folder.name}/ is wrong")
+    return tree
 
 
 def _format(checkpoint: Path) -> int:
-    return migrations.checkpoint_format(read_json(checkpoint, FACTS))
+    return migrations.checkpoint_format(read_facts(checkpoint))
 
 
 def read_weights(checkpoint: Path, shapes: Mapping[str, Any]) -> Weights:
@@ -111,15 +129,21 @@ class Checkpoints:
         return None, damaged
 
     def save(self, step: int, state: "TrainState") -> None:
-        self._save(LATEST, step, state, None, rest=ocp.args.StandardSave(state._replace(weights={})))
+        self._save(LATEST, step, state, None, rest=state._replace(weights={}))
 
     def save_scored(self, step: int, state: "TrainState", score: float) -> None:
         """Orbax keeps whichever has scored highest."""
         self._save(BEST, step, state, {"score": score})
 
-    def _save(self, name: str, step: int, state: "TrainState", metrics: dict[str, float] | None, **items: Any) -> None:
-        items["weights"] = ocp.args.StandardSave(state.weights)
-        items["facts"] = ocp.args.JsonSave({"format": migrations.FORMAT, "longest_window": int(state.longest_window)})
+    def _save(self, name: str, step: int, state: "TrainState", metrics: dict[str, float] | None, **trees: Any) -> None:
+        trees["weights"] = state.weights
+        facts = {
+            "format": migrations.FORMAT,
+            "longest_window": int(state.longest_window),
+            "checksums": {item: checksums(tree) for item, tree in trees.items()},
+        }
+        items = {item: ocp.args.StandardSave(tree) for item, tree in trees.items()}
+        items["facts"] = ocp.args.JsonSave(facts | {"digest": digest(facts)})
         with self._failure_explained():
             if name not in self._managers:
                 options = ocp.CheckpointManagerOptions(

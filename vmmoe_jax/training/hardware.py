@@ -1,13 +1,17 @@
 """What the hardware can do: the makers' data sheets, a timed peak for the rest, and a CPU's allocator."""
 
 import ctypes
+import math
+import os
 import platform
+import resource
 import timeit
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from data_prep.errors import UserError
 from vmmoe_jax.config import Platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -46,6 +50,28 @@ def peak_flops(dtype: str) -> float:
     matrix, product = jnp.ones((side, side), dtype), jax.jit(jnp.matmul)
     seconds = min(timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=5))
     return 2 * side**3 / seconds * count
+
+
+def array_bytes(arrays: Any, *, per_device: bool = False) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape) if per_device else leaf.shape) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(arrays)
+    )
+
+
+def require_room(state: Any, batch: Any) -> None:
+    """Refuses a step that cannot fit even without its activations, before anything is compiled or allocated."""
+    room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if room is None:  # a CPU
+        cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+        room = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), math.inf if cap < 0 else cap)
+    model, rows = array_bytes([state, state.weights], per_device=True), array_bytes(batch, per_device=True)
+    if model + rows > room:
+        raise UserError(
+            f"the step does not fit in memory: a device has {room / 1e9:,.1f} GB. The weights, their gradients and "
+            f"the optimiser take {model / 1e9:,.1f} GB (model.width, model.layers, model.experts, mesh.fsdp), and "
+            f"a batch {rows / 1e9:,.1f} GB (train.rows, train.row_length, loss.negatives)"
+        )
 
 
 def keep_freed_memory() -> None:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from data_prep.dataset import Dataset
@@ -26,7 +25,8 @@ from vmmoe_jax.model.network import normaliser_weights
 from vmmoe_jax.training import cluster
 from vmmoe_jax.training.batches import Batches, Loader
 from vmmoe_jax.training.checkpoints import Checkpoints
-from vmmoe_jax.training.hardware import peak_flops
+from vmmoe_jax.training.hardware import peak_flops, require_room
+from vmmoe_jax.training.integrity import all_finite
 from vmmoe_jax.training.logs import Log, Meter, diverged
 from vmmoe_jax.training.run import RECORD, TENSORBOARD, Run, Study
 from vmmoe_jax.training.sharding import device_mesh, local_rows, weight_shapes
@@ -61,6 +61,7 @@ def train(
             run = Run.new(out, config, dataset, init)
         sizes = {"vector_width": dataset.space.width, "domains": len(run.domains)}
         task = NextConceptTask(config, mesh, jax.devices()[0].platform, **sizes)
+        require_room(task.state_shapes, task.batch_shapes)
         share = local_rows(mesh, config.train.rows)
         training, held_out = (
             Batches(dataset, config, split=split, tags=run.domains, share=share)
@@ -78,7 +79,10 @@ def train(
             return task.model_def.stacked(weights), init.longest_window
 
         validation = held_out if held_out.streams else None
-        Trainer(run, task, training, validation, start, callbacks=callbacks, profile=profile).train(stop)
+        remember = functools.partial(run.remember_training_text, dataset, init)
+        Trainer(run, task, training, validation, start, begin=remember, callbacks=callbacks, profile=profile).train(
+            stop
+        )
     return run
 
 
@@ -99,6 +103,7 @@ class Trainer:
     score: Callable[[Mapping[str, float]], float] = validation_score  # the checkpoint with the highest is kept
     unit: str = "concepts"  # what the loss is a mean over
     shown: tuple[str, ...] = ("loss", "cosine", "mrr")  # the metrics that the terminal gets
+    begin: Callable[[], None] = lambda: None  # in the first process, once the run has its record
     callbacks: Sequence[Callback] = ()
     profile: bool = False
 
@@ -110,6 +115,7 @@ class Trainer:
             state = state or self.task.init(*self.start(), train.seed)
             if cluster.is_leader():
                 self.run.save()
+                self.begin()
             cluster.barrier()
             if (reached := int(state.step)) == train.steps:
                 log.info("the run has already reached step %d: raise train.steps to go on", reached)
@@ -144,7 +150,7 @@ class Trainer:
                 checkpoint_due, values = checkpoint_due or stopping or overdue, {}
                 if validation_due or checkpoint_due:
                     meter.settle()
-                    if not _all_finite(state.weights):
+                    if not all_finite(state.weights):
                         raise diverged("a weight", step)
                 if logging_due or validation_due:
                     speed = meter.speed()
@@ -202,8 +208,3 @@ def _memory_explained() -> Iterator[None]:
             "the step does not fit in memory: try fewer train.rows or, "
             "with `vmmoe train`, train.remat=true or a larger train.accumulate"
         ) from error
-
-
-@jax.jit
-def _all_finite(weights: Weights) -> jax.Array:
-    return jnp.stack([jnp.isfinite(weight).all() for weight in weights.values()]).all()

@@ -1,7 +1,6 @@
 """What a run would cost on hardware that is not at hand."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from data_prep.errors import UserError
 from vmmoe_jax import prng
 from vmmoe_jax.config import Config, Platform
 from vmmoe_jax.kernels.dispatch import receive_capacity
-from vmmoe_jax.training.hardware import ACCELERATORS, Accelerator
+from vmmoe_jax.training.hardware import ACCELERATORS, Accelerator, array_bytes
 from vmmoe_jax.training.sharding import AUTO, AXES, mesh_shape
 from vmmoe_jax.training.step import NextConceptTask
 
@@ -39,7 +38,7 @@ def plan(config: Config, target: str, *, vector_width: int) -> dict[str, Any]:
         "concepts_per_step": concepts,
         "flops_per_step": flops,
         "seconds_per_step_at_peak": flops / (accelerator.peak_flops * devices),
-        "checkpoint_bytes": _bytes(task.state_shapes),
+        "checkpoint_bytes": array_bytes(task.state_shapes),
         "collective_bytes_per_device": collective_bytes(task),
         "memory_per_device": memory | {"total": sum(memory.values()), "usable": int(_USABLE * accelerator.memory)},
         "fits": sum(memory.values()) <= _USABLE * accelerator.memory,
@@ -69,10 +68,10 @@ def memory_per_device(task: NextConceptTask) -> dict[str, int]:
     capacity = receive_capacity(_local_concepts(task), config.model.active_experts, config.model.experts, peers)
     row = 4 * config.model.width + 6 * config.model.expert_width  # through an expert and back, in the worst case
     return {
-        "weights": _bytes(state.weights, per_device=True),
-        "optimizer": _bytes(state.optimizer, per_device=True),
-        "gradients": _bytes(state.weights, per_device=True) * min(config.train.accumulate, 2),
-        "batches": 2 * _bytes(task.batch_shapes, per_device=True),
+        "weights": array_bytes(state.weights, per_device=True),
+        "optimizer": array_bytes(state.optimizer, per_device=True),
+        "gradients": array_bytes(state.weights, per_device=True) * min(config.train.accumulate, 2),
+        "batches": 2 * array_bytes(task.batch_shapes, per_device=True),
         "activations": activations,
         "dispatch_buffers": capacity * row * _itemsize(task) if peers > 1 else 0,
     }
@@ -110,7 +109,7 @@ def _kept(task: NextConceptTask, *, layers: int, remat: bool) -> int:
     def residuals(weights: Any, batch: Any) -> Any:
         return jax.vjp(lambda weights: loss(weights, batch), weights)[1]
 
-    return _bytes(jax.eval_shape(residuals, variant.state_shapes.weights, variant.batch_shapes)) // task.mesh.size
+    return array_bytes(jax.eval_shape(residuals, variant.state_shapes.weights, variant.batch_shapes)) // task.mesh.size
 
 
 def _local_concepts(task: NextConceptTask) -> int:
@@ -120,13 +119,6 @@ def _local_concepts(task: NextConceptTask) -> int:
 
 def _itemsize(task: NextConceptTask) -> int:
     return np.dtype(task.config.train.precision).itemsize
-
-
-def _bytes(arrays: Any, *, per_device: bool = False) -> int:
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape) if per_device else leaf.shape) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(arrays)
-    )
 
 
 def _parse_target(target: str) -> tuple[Accelerator, int]:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_prep.checksums import digest
 from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.files import read_record, read_versioned, require_vacant, write_record
+from data_prep.lineage import Lineage
 from data_prep.space import Space
 from vmmoe_jax import migrations
 from vmmoe_jax.config import Config
@@ -20,7 +22,7 @@ from vmmoe_jax.settings import differences
 
 log = logging.getLogger(__name__)
 
-RECORD, METRICS, TENSORBOARD = "run.json", "metrics.jsonl", "tensorboard"
+RECORD, METRICS, TENSORBOARD, TRAINED_ON = "run.json", "metrics.jsonl", "tensorboard", "trained_on"
 LATEST, BEST = "checkpoints", "best"
 FACTS, SCORE = "facts/metadata", "metrics/metrics"  # a checkpoint's JSON, where Orbax puts it
 STUDY_RECORD, STUDY_FORMAT = "study.json", 2
@@ -46,7 +48,14 @@ def read_json(checkpoint: Path, name: str) -> dict[str, Any]:
     try:
         return json.loads((checkpoint / name).read_bytes())
     except (ValueError, OSError) as error:
-        raise Damaged(checkpoint, str(error)) from error
+        raise Damaged(checkpoint, f"{name} is missing or cannot be read") from error
+
+
+def read_facts(checkpoint: Path) -> dict[str, Any]:
+    facts = read_json(checkpoint, FACTS)
+    if migrations.has_checksums(facts) and facts.pop("digest", None) != digest(facts):
+        raise Damaged(checkpoint, f"the checksum of {FACTS} is wrong")
+    return facts
 
 
 @dataclass(frozen=True)
@@ -131,11 +140,12 @@ class Run(Folder):
     data: Path
     snapshot: dict[str, Any]
     init: str | None  # the id of the run whose weights this one started from
+    trained_on: tuple[str | None, ...]  # the editions of its ancestors' data sets and of its own: see `Lineage`
     predates: tuple[str, ...] = ()  # keys that came after the run began. They stay as the run has always behaved
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
-        keys = tuple(field.name for field in dataclasses.fields(cls) if field.name not in ("folder", "predates"))
+        keys = ("id", "config", "space", "domains", "data", "snapshot", "init")
         record = migrations.run_record(*read_versioned(folder / RECORD, version=migrations.FORMAT, keys=keys))
         return cls(
             folder,
@@ -146,6 +156,7 @@ class Run(Folder):
             Path(record["data"]),
             record["snapshot"],
             record["init"],
+            tuple(record["trained_on"]),
             tuple(record.get("predates", ())),
         )
 
@@ -158,10 +169,9 @@ class Run(Folder):
             if changed := differences({k: v for k, v in init.config.model_keys().items() if k in fixed}, ours):
                 raise UserError(f"the model in --init has another shape: {changed}")
         domains = tuple(dict.fromkeys([*(init.domains if init else ()), *dataset.domains]))
-        run_id, data = uuid.uuid4().hex, dataset.path.resolve()
-        return cls(
-            folder, run_id, config, dataset.space, domains, data, dataset.snapshot, init.run_id if init else None
-        )
+        trained_on = tuple(dict.fromkeys([*(init.lineage.editions if init else ()), dataset.snapshot["edition"]]))
+        origin = dataset.path.resolve(), dataset.snapshot, init.run_id if init else None, trained_on
+        return cls(folder, uuid.uuid4().hex, config, dataset.space, domains, *origin)
 
     def resumed(self, config: Config, data: Path, init: StoredModel | None) -> "Run":
         """This run under today's command."""
@@ -188,6 +198,15 @@ class Run(Folder):
         del record["folder"]
         write_record(self.folder / RECORD, record, version=migrations.FORMAT)
 
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(self.trained_on, self.folder / TRAINED_ON, self.data)
+
+    def remember_training_text(self, dataset: Dataset, init: StoredModel | None) -> None:
+        """Its own and its ancestors', which may outlast their data sets and their runs."""
+        for lineage in [*([init.lineage] if init else []), self.lineage]:
+            lineage.keep(self.folder / TRAINED_ON, dataset)
+
     def summary(self) -> dict[str, Any]:
         facts = {"space": dataclasses.asdict(self.space), "domains": self.domains, "config": self.config.flat()}
         return super().summary() | facts
@@ -200,5 +219,7 @@ class Run(Folder):
 
             return read_weights(checkpoint, shapes)
 
-        facts = self.space, self.domains, self.id, int(checkpoint.name), read_json(checkpoint, FACTS)["longest_window"]
-        return StoredModel(Config.of_model(self.config.flat()), *facts, read, self.config.train.scan_layers)
+        facts = self.space, self.domains, self.id, int(checkpoint.name), read_facts(checkpoint)["longest_window"]
+        return StoredModel(
+            Config.of_model(self.config.flat()), *facts, read, self.lineage, self.config.train.scan_layers
+        )

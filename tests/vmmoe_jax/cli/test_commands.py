@@ -1,4 +1,5 @@
 import json
+import logging
 import random
 import shutil
 import subprocess
@@ -61,3 +62,20 @@ def test_the_demo_ends_with_the_table_continuations_and_next_commands(tmp_path, 
 @pytest.mark.parametrize("command", ["inspect {}", "export {} --out {}/b", "generate {} text", "evaluate {} --data {}"])
 def test_a_missing_path_is_named(vmmoe, tmp_path, command):
     assert "absent" in vmmoe(*command.replace("{}", str(tmp_path / "absent")).split(), fails=True)
+
+
+def test_a_files_name_cannot_steer_the_terminal(tmp_path, capsys):
+    name = tmp_path / "\x1b[2Jgone\x07"
+    assert main(["inspect", str(name)]) == 2
+    logging.getLogger("data_prep").warning("%s", name)
+    with pytest.raises(SystemExit):
+        main(["inspect", "one", str(name)])
+    shown = capsys.readouterr().err
+    assert shown.count(r"\x1b[2Jgone\x07") == 3 and "\x1b" not in shown
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(walks):
+    command = [sys.executable, "-m", "vmmoe_jax", "inspect", walks.path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

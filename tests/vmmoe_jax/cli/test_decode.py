@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from data_prep.dataset import Dataset
+from data_prep.lineage import Lineage
 from data_prep.prepare import prepare
 from tests.judges import judge_server
 from tests.synthetic import HashEncoder, ListSource, document, one_concept_a_passage, write_dataset
@@ -39,7 +40,7 @@ def saved(vmmoe, data, tmp_path_factory):
     root, predictors = tmp_path_factory.mktemp("saved"), {"<b>oracle": oracle, "copier": copy_last}
 
     class Named(FakeModel):
-        stored = None
+        stored, dataset, lineage = None, None, Lineage()
 
         def __init__(self, path):
             super().__init__(predictors[path.name], HashEncoder().space)
@@ -85,7 +86,7 @@ assert main() == 0 and not {"torch", "sacrebleu"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", program, "evaluate", trained_run, "--data", walks.path, *outputs], check=True)
     page = (tmp_path / "report.html").read_text()
     assert all(part in page for part in ("run, training", "Validation MRR", "entropy", "context length", "Concept "))
-    assert all(part in page for part in ("Dead experts", "topic: a", "sample, raw", "energy score", "Markov bridge"))
+    assert all(part in page for part in ("MI by expert", "topic: a", "sample, raw", "energy score", "Markov bridge"))
     assert str(trained_run.parent) not in page + (tmp_path / "saved" / "sample.json").read_text()
 
 

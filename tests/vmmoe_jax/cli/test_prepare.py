@@ -15,7 +15,7 @@ def workplace(tmp_path, monkeypatch):
     """A folder with two corpora, and an encoder whose name is its width."""
     encoders = SimpleNamespace(
         DEFAULT_ENCODER="16",
-        load_encoder=lambda name, max_tokens: HashEncoder(int(name), max_tokens or 32),
+        load_encoder=lambda name, max_tokens, prefix: HashEncoder(int(name), max_tokens or 32),
         encoder_for=lambda space, location=None: HashEncoder(space.width, space.max_tokens),
         locate=lambda space: space.encoder,
     )

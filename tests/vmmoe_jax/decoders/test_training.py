@@ -100,12 +100,20 @@ def test_training_cut_off_in_a_save_resumes_to_the_same_weights(vmmoe, command, 
         path.write_bytes(content)
 
     with monkeypatch.context() as patch:
-        patch.setattr("vmmoe_jax.decoders.learner.write_atomically", write)
+        patch.setattr("vmmoe_jax.decoders.trained.write_atomically", write)
         assert main([*map(str, short), str(tmp_path / "cut")]) == 130
     assert read_weights(tmp_path / "cut")["step"] == 2
     vmmoe(*short, tmp_path / "cut")
     torch.testing.assert_close(read_weights(tmp_path / "cut"), read_weights(tmp_path / "whole"))
     assert [file.name for file in (tmp_path / "cut").glob("optimiser*")] == ["optimiser-6.safetensors"]
+
+
+def test_a_flipped_bit_in_the_weights_is_noticed(trained, tmp_path):
+    content = bytearray((trained[0] / "model.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    (tmp_path / "model.safetensors").write_bytes(content)
+    with pytest.raises(UserError, match="checksum is wrong"):
+        read_weights(tmp_path)
 
 
 def test_steps_may_grow_and_nothing_else_may_change(vmmoe, command, trained, tmp_path, capsys):

@@ -11,6 +11,7 @@ from data_prep.space import Space
 from data_prep.splits import Split
 from data_prep.statistics import Statistics
 from vmmoe_jax.config import ModelConfig
+from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.summary import rank_and_sample
 from vmmoe_jax.metrics import unit
 
@@ -54,8 +55,8 @@ class ChosenSplits:
     def text_hashes(self, starts, lengths):
         return self._hashes[self._ids(starts, lengths)]
 
-    def occurs_in_training(self, hashes):
-        return np.isin(hashes, self._hashes[self._training])
+    def training_text(self):
+        yield SimpleNamespace(concepts=self._hashes[self._training])
 
 
 @dataclass
@@ -66,6 +67,7 @@ class FakeModel:
     space: Space = SPACE
     domains: tuple = ()
     step: int = 7
+    shortlist: None = None
     config: ModelConfig = field(default_factory=lambda: ModelConfig(experts=4))
     tags_given: list = field(default_factory=list)
 
@@ -76,7 +78,7 @@ class FakeModel:
         usage = [[[4, 0, 0, 0], np.roll([2, 2, 0, 0], 2 * number)] for number in range(len(documents))]
         return SimpleNamespace(predictions=predictions, queries=predictions, expert_usage=np.array(usage))
 
-    def scorer(self, candidates):
+    def scorer(self, candidates, *, shortlist):
         return lambda queries: queries @ unit(candidates).T
 
 
@@ -107,4 +109,4 @@ def three_splits(make, seed=0):
 
 
 def evaluate(models, dataset, **options):
-    return rank_and_sample(models, dataset, **options)[0]
+    return rank_and_sample(models, HeldOut(dataset, dataset, corpora=(dataset.training_text,), **options))[0]

@@ -20,6 +20,7 @@ from tests.vmmoe_jax.evaluation.fakes import (
     topics,
 )
 from vmmoe_jax.evaluation import pool
+from vmmoe_jax.evaluation.held_out import HeldOut
 
 
 def evaluated(predict=oracle, split=Split.VALIDATION, seed=0, **domains):
@@ -117,7 +118,7 @@ def test_repeated_and_seen_texts_are_counted():
 
 def test_domains_without_a_pool_are_left_out_by_name():
     result = evaluated(a=three_splits(topics), none=(topics(3, 7), [], []), tiny=([], topics(1, 8, length=4), []))
-    assert (list(result["domains"]), list(result["left_out"])) == (["a"], ["none", "tiny"])
+    assert (list(result["domains"]), list(result["left_out"])) == (["a"], ["none", "tiny", "trained_on"])
 
 
 def test_a_domain_with_only_test_documents_borrows_the_other_splits():
@@ -140,8 +141,9 @@ def test_a_missing_split_is_refused():
 
 def test_a_model_of_another_space_is_refused_before_any_work():
     dataset = ChosenSplits(a=three_splits(topics))
+    models = {"run": FakeModel(oracle), "other": FakeModel(oracle, replace(SPACE, revision="1"))}
     with pytest.raises(UserError, match=r"'other'.*different spaces: revision"):
-        evaluate({"run": FakeModel(oracle), "other": FakeModel(oracle, replace(SPACE, revision="1"))}, dataset)
+        HeldOut.of(models, dataset, Split.VALIDATION, dataset)
     assert dataset.concepts_read == 0
 
 

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import vmmoe_jax
+from data_prep.document import Role
 from vmmoe_jax.evaluation.generation import GenerationEvaluator, energy_score
+from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.middles import MarkovBridge, Spans, bridge
 from vmmoe_jax.evaluation.pool import Pool
 from vmmoe_jax.evaluation.report.tables import generation_tables
@@ -13,9 +15,9 @@ from vmmoe_jax.evaluation.rollouts import Rollouts
 from vmmoe_jax.evaluation.summary import expert_figures
 
 
-def pool_of(documents):
+def pool_of(documents, roles=None):
     vectors, lengths = np.concatenate(documents, dtype=np.float32), np.array([len(part) for part in documents])
-    return Pool(lengths.cumsum() - lengths, lengths, vectors, np.arange(len(vectors)), np.random.default_rng(0))
+    return Pool(lengths.cumsum() - lengths, lengths, vectors, np.arange(len(vectors)), np.random.default_rng(0), roles)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +51,22 @@ def test_a_loop_takes_three_repeats_running_within_eight_steps(topics):
     assert (figures["loop_rate"], figures["distinct_share"]) == (0.25, 1 - 8 / 128)
 
 
+def test_one_sentence_said_again_and_again_is_a_loop_however_noisy(topics):
+    rollouts = Rollouts(topics, topics, 20, np.random.default_rng(0))
+    noisy = rollouts.real[:, :1] + 0.7 * np.random.default_rng(1).normal(size=rollouts.real.shape)
+    figures = rollouts.measure(noisy, rollouts.within)
+    assert figures["step_cosine"][2] < 0.9 and figures["loop_rate"] == 1 and figures["distinct_share"] < 0.05
+    assert rollouts.measure(rollouts.real, rollouts.within)["loop_rate"] == 0
+
+
+def test_rollouts_have_their_documents_roles_and_go_on_in_the_last():
+    roles = np.array([Role.PROMPT] * 5 + [Role.RESPONSE] * 4, np.uint8)
+    pool, given = pool_of([np.random.default_rng(0).normal(size=(9, 4))], roles), {}
+    model = SimpleNamespace(roll_out=lambda *_, **options: (given.update(options), None))
+    Rollouts(pool, pool, 1, np.random.default_rng(0)).made("raw", model, None, None, None)
+    assert given["roles"].tolist() == [[Role.PROMPT] * 5 + [Role.RESPONSE] * 31]
+
+
 def test_noise_does_not_pass_for_a_document(topics):
     rollouts = Rollouts(topics, topics, 20, np.random.default_rng(0))
     real = rollouts.measure(rollouts.real, rollouts.within)
@@ -77,6 +95,7 @@ def test_information_is_full_when_each_domain_has_its_cluster_and_an_idle_expert
     assert apart["domain_cluster_information"] == pytest.approx(np.log(2)) and apart["dead"] == 1
     mixed = expert_figures([np.array([[[5, 0, 5, 0]]]), np.array([[[0, 5, 0, 5]]])], [0, 0, 1, 1])
     assert mixed["domain_cluster_information"] == pytest.approx(0) and mixed["dead"] == 0
+    assert mixed["domain_expert_information"] == pytest.approx(np.log(2))
 
 
 def test_a_decoder_quantises_and_a_judge_rates_each_line(trained_run, walks):
@@ -84,10 +103,16 @@ def test_a_decoder_quantises_and_a_judge_rates_each_line(trained_run, walks):
         return ["written"] * len(vectors), np.ones_like(vectors)
 
     judge = SimpleNamespace(rate=lambda prompts: np.array([1.0 if "written" in prompt else 5.0 for prompt in prompts]))
-    trial = GenerationEvaluator(walks, rollouts=2, decoder=decoder, judge=lambda: judge, judge_samples=3)
+    trial = GenerationEvaluator(
+        HeldOut(walks, walks), rollouts=2, decoder=decoder, judge=lambda: judge, judge_samples=3
+    )
     generation = trial.run({"it": vmmoe_jax.load(trained_run)})
     section = generation["domains"]["a"]
     modes = section["models"]["it"]["closed_loop"]["sample"]
     assert modes["quantised"]["step_cosine"][1] == pytest.approx(1) and modes["teacher_forced"]["step_cosine"][0] < 0.99
     assert (section["real"]["coherence"], modes["raw"]["coherence"]) == (5, 1)
+    energy = {
+        name: line["energy_score"] for name, line in section["models"]["it"]["one_step"].items() if name != "positions"
+    }
+    assert energy["mean_with_noise"] == pytest.approx(energy["unstretched_mean"] / 2**0.5, rel=0.15)
     assert generation_tables(generation)[0].headings[-1] == "coherence"

@@ -26,7 +26,7 @@ def test_the_text_has_one_table_of_scores_and_plain_verdicts_within_100_columns(
     rows = [line.split() for line in text.splitlines()]
     assert ["ridge", *(f"{value:.3f}" for value in result["domains"]["code"]["baselines"]["ridge"].values())] in rows
     prose = " ".join(text.split())
-    assert "prose: copier does not beat the best baseline" in prose
+    assert "prose: copier is worse than the best baseline" in prose
     assert "long beats the best baseline" in prose
     assert "too few documents for an interval" in prose
     assert "unseen is left out" in prose

@@ -4,6 +4,7 @@ import pytest
 from tests.synthetic import HashEncoder
 from tests.vmmoe_jax.evaluation.fakes import FakeModel, copy_last, evaluate, oracle
 from vmmoe_jax.decoders.nearest import DatasetBank
+from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.judge import auc
 from vmmoe_jax.evaluation.summary import rank_and_sample
 from vmmoe_jax.evaluation.text_scores import by_decoding, by_retrieval, decode_sample, text_scores
@@ -18,12 +19,12 @@ def models(walks):
 
 @pytest.fixture(scope="module")
 def everything(walks, models):
-    return rank_and_sample(models, walks, samples=10**6)
+    return rank_and_sample(models, HeldOut(walks, walks), samples=10**6)
 
 
 def test_a_smaller_sample_is_the_opening_of_a_larger_one_and_changes_no_figure(walks, models, everything):
     result, whole = everything
-    few = rank_and_sample(models, walks, samples=30)[1].positions
+    few = rank_and_sample(models, HeldOut(walks, walks), samples=30)[1].positions
     assert len({position.reference for position in whole.positions}) == result["positions"]
     assert [position.reference for position in few] == [position.reference for position in whole.positions[:30]]
     assert {position.domain for position in few} == {"a", "b"}

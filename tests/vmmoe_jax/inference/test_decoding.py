@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import vmmoe_jax
+from data_prep.document import Role
 from data_prep.errors import UserError
 from data_prep.space import Space
 from tests.networks import CONCEPTS, WIDTH, assert_trees_close, batch, busy_weights, network_def, small_config
@@ -34,6 +35,14 @@ def test_cached_generation_equals_reading_afresh_in_a_batch_and_past_the_window(
         np.testing.assert_allclose(generated, afresh[opening - 1 : -1], atol=1e-3)
 
 
+def test_what_follows_a_prompt_is_read_back_as_a_response_past_the_window_too(hybrid):
+    roles = [Role.CONTEXT, Role.PROMPT, Role.PROMPT]
+    generated = hybrid.generate(np.stack([X[:3], X[-3:]]), 50, roles=roles, temperature=0)[0]
+    whole = np.vstack([X[:3], generated])
+    np.testing.assert_allclose(generated, hybrid.predict(whole, roles=roles + [Role.RESPONSE] * 50)[2:-1], atol=1e-3)
+    assert not np.allclose(generated, hybrid.predict(whole)[2:-1], atol=0.01)
+
+
 def test_decode_step_takes_concepts_in_any_portions_and_refuses_more_than_its_cache_was_made_for(hybrid):
     cache, afresh = hybrid.init_cache(48), hybrid.predict(X[:48])
     for start, stop in pairwise([0, 3, 4, 29, 32, 48]):
@@ -47,10 +56,9 @@ def test_decode_step_takes_concepts_in_any_portions_and_refuses_more_than_its_ca
 
 def test_an_ending_is_given_in_generation_as_it_is_in_training(hybrid):
     packed = batch([[(0, 9, True)]], length=9)
-    inputs = packed.inputs._replace(role=np.where(packed.loss_mask, 0, packed.inputs.role))
     expected, cache = (
-        hybrid._predictor.run(Network.__call__, inputs)[0].heads["rank"],
-        hybrid.init_cache(9, ending=X[9]),
+        hybrid._predictor.run(Network.__call__, packed.inputs)[0].heads["rank"],
+        hybrid.init_cache(9, ending=X[9], roles=[*packed.inputs.role[0, 1:], Role.CONTEXT]),
     )
     for start, stop in pairwise([0, *range(3, 9)]):
         cache, prediction = hybrid.decode_step(cache, X[None, start:stop])

@@ -5,9 +5,9 @@ import pytest
 
 import vmmoe_jax
 from data_prep.errors import UserError
-from data_prep.splits import Split
 from tests.synthetic import write_dataset
 from vmmoe_jax.evaluation.generation import GenerationEvaluator
+from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.metrics import cosine
 
 PLACES = np.eye(16, dtype=np.float32)
@@ -67,7 +67,7 @@ def test_the_seed_decides_the_samples_temperature_their_spread_and_guidance_move
 
 
 def test_evaluation_sees_what_samples_and_an_ending_are_worth(model, data):
-    figures = GenerationEvaluator(data, Split.VALIDATION).run({"it": model})["domains"]["forks"]["models"]["it"]
+    figures = GenerationEvaluator(HeldOut(data, data)).run({"it": model})["domains"]["forks"]["models"]["it"]
     sample, mean = figures["one_step"]["sample"], figures["one_step"]["mean"]
     assert sample["energy_score"] < mean["energy_score"]
     assert sample["round_trip_to_itself"] > mean["round_trip_to_itself"]

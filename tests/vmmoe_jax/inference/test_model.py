@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,9 +7,11 @@ import pytest
 import vmmoe_jax
 from data_prep.document import Role
 from data_prep.errors import UserError
+from data_prep.files import sole_writer
 from data_prep.splits import Split
 from tests.synthetic import write_dataset
 from vmmoe_jax.metrics import unit
+from vmmoe_jax.training.run import Run
 
 X = np.random.default_rng(3).normal(size=(100, 16)).cumsum(0).astype(np.float32)
 
@@ -108,10 +111,54 @@ def test_roles_reach_the_prediction_and_must_match_the_concepts(model):
         model.predict(X[:2], roles=[Role.PROMPT])
 
 
-def test_a_large_bank_is_reranked_at_the_top_and_keeps_its_order_below(model):
+def test_a_pairs_score_is_the_same_in_any_company(model):
+    bank = np.random.default_rng(0).normal(size=(1100, 16)).astype(np.float32) * 5
+    scores = model.score(X, bank)  # over several windows, and several blocks of candidates
+    np.testing.assert_allclose(scores[:, 1090:], model.score(X, bank[1090:]), atol=1e-3)
+    np.testing.assert_allclose(scores[:, ::-1], model.score(X, bank[::-1]), atol=1e-3)
+
+
+def test_a_shortlist_has_the_true_scores_at_the_top_and_keeps_the_first_stages_order_below(model):
     bank = np.random.default_rng(0).normal(size=(1000, 16)).astype(np.float32) * 5
-    scores = model.score(X[:3], bank)[2]
-    reranked = np.concatenate([model.score(X[:3], part)[2] for part in np.split(bank, 10)])  # all on a shortlist
-    top, rest = np.split(np.argsort(-scores), [128])
-    np.testing.assert_allclose(scores[top], reranked[top], atol=1e-3)
-    assert np.abs(scores[rest] - reranked[rest]).max() > 0.01 and reranked.argmax() == top[0]
+    scores, exact = (
+        model.scorer(bank, shortlist=True)(model.read_documents([X[:3]]).queries)[2],
+        model.score(X[:3], bank)[2],
+    )
+    top, rest = np.split(np.argsort(-scores), [model.shortlist])
+    np.testing.assert_allclose(scores[top], exact[top], atol=1e-3)
+    assert np.abs(scores[rest] - exact[rest]).max() > 0.01 and exact.argmax() == top[0]
+
+
+def test_an_overflow_is_an_error_in_every_method_and_never_a_nan(trained_run, model):
+    with pytest.raises(UserError, match="beyond 65,504"):
+        model.predict(X[:3] * 1e30)
+    broken = vmmoe_jax.load(trained_run)
+    broken._predictor._compiled = model._predictor._compiled
+    broken._predictor.weights["segment"] *= np.nan
+    for call in (
+        lambda: model.sample(X[:3], temperature=3e38),
+        lambda: broken.predict(X),
+        lambda: broken.score(X, X),
+        lambda: broken.generate(X[:3], 8, temperature=0),
+        lambda: broken.decode_step(broken.init_cache(11), X[None, :3]),
+    ):
+        with pytest.raises(UserError, match="not a number"):
+            call()
+
+
+def test_a_run_whose_data_has_moved_says_so_and_does_not_turn_to_raw_samples(trained_run, walks, tmp_path):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    replace(Run.open(run), data=tmp_path / "gone").save()
+    with pytest.raises(UserError, match=r"no longer at .*gone.*data="):
+        vmmoe_jax.load(run).generate(X[:3], 8)
+    np.testing.assert_array_equal(
+        vmmoe_jax.load(run, data=walks).generate(X[:3], 8), vmmoe_jax.load(trained_run).generate(X[:3], 8)
+    )
+
+
+def test_the_next_export_clears_what_a_killed_one_left_and_spares_one_at_work(model, tmp_path):
+    killed, working = (tmp_path / f".export-{digit * 32}.partial" for digit in "01")
+    (killed / "bundle").mkdir(parents=True)
+    with sole_writer(working):
+        model.export(tmp_path / "bundle")
+    assert set(tmp_path.iterdir()) == {working, tmp_path / "bundle"}

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.networks import LEAN, assert_trees_close
-from tests.runs import contents, final_weights, results
+from tests.runs import contents, final_weights, flip_a_weight, results
 from vmmoe_jax.training.run import saved_steps
 
 SETTINGS = ["train.steps=72", "train.checkpoint_every=4", "train.log_every=4"]
@@ -59,7 +59,7 @@ def stop_after_a_step(processes, folder):
     assert messages.count(f"saved at step {step}:") == len(processes) and "Traceback" not in messages
 
 
-def test_a_run_survives_a_kill_during_a_save_and_two_changes_of_topology(vmmoe, walks, start, tmp_path):
+def test_a_run_survives_a_kill_during_a_save_a_flipped_bit_and_two_changes_of_topology(vmmoe, walks, start, tmp_path):
     run = tmp_path / "run"
     leader, peer = start(run, 2, *SMOOTH, "mesh.expert=2")
     while not (saved_steps(run / "checkpoints") and list(run.glob("checkpoints/*tmp*"))):
@@ -70,8 +70,9 @@ def test_a_run_survives_a_kill_during_a_save_and_two_changes_of_topology(vmmoe, 
 
     stop_after_a_step(start(run, 1, *SMOOTH), run)
     stop_after_a_step(start(run, 2, *SMOOTH, "mesh.fsdp=2"), run)
+    flip_a_weight(run / "checkpoints" / str(saved_steps(run / "checkpoints")[-1]))
     statuses, messages = endings(start(run, 2, *SMOOTH, "mesh.fsdp=2"))
-    assert statuses == [0, 0], messages
+    assert statuses == [0, 0] and "is damaged" in messages, messages
 
     vmmoe(
         "train",

@@ -13,6 +13,7 @@ from data_prep.files import sole_writer
 from tests.networks import LEAN
 from tests.runs import contents, final_weights, results
 from tests.synthetic import write_dataset
+from vmmoe_jax.cli.evaluate import render
 from vmmoe_jax.training.batches import Batches
 from vmmoe_jax.training.run import Run, saved_steps
 
@@ -102,6 +103,29 @@ def test_a_truncated_checkpoint_loses_only_its_interval(vmmoe, walks, run, train
     jax.tree.map(np.testing.assert_array_equal, final_weights(run), final_weights(trained_run))
     assert results(run) == results(trained_run) and len(list(run.glob("damaged-*"))) == 2
     assert vmmoe_jax.load(run).step == 40
+
+
+def test_a_model_of_no_layers_trains_and_is_reported_without_experts(vmmoe, walks, tmp_path):
+    vmmoe("train", "tiny", "--data", walks.path, "--out", tmp_path / "run", "model.layers=0", *LEAN)
+    result = vmmoe(
+        "evaluate", tmp_path / "run", "--data", walks.path, "--rollouts", 0, "--report", tmp_path / "it.html"
+    )
+    assert result["experts"] is None and result["model"]["mrr"] > 5 * result["baselines"]["mean"]["mrr"]
+    assert "Expert use" not in (tmp_path / "it.html").read_text() and "run" in render(result)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ("model.width=1000000", "model.width takes"),
+        ("train.rows=1000000000", "train.rows takes"),
+        ("model.layers=1000000", "model.layers takes"),
+        ("model.width=131072 model.expert_width=131072 model.experts=512", "does not fit in memory"),
+        ("train.rows=131072 train.row_length=131072 loss.negatives=1", "does not fit in memory"),
+    ],
+)
+def test_what_no_machine_could_hold_is_refused_before_it_is_built(vmmoe, walks, tmp_path, sizes, cause):
+    assert cause in vmmoe("train", "tiny", "--data", walks.path, "--out", tmp_path, *sizes.split(), *LEAN, fails=True)
 
 
 @pytest.mark.parametrize("change", ["model.experts=8", "train.seed=1", "train.steps=30", "loss.rank=2"])

@@ -39,8 +39,8 @@ def write_report(path: Path, result: dict[str, Any], space: Space, curves: dict[
         result=result,
         space=space,
         samples=result.get("samples", [])[:SAMPLES],
-        plots=[*_training(result, curves), _recall(result), _entropy(result)],
-        heat=_heat_map(result),
+        plots=[*_training(result, curves), _recall(result), *_entropy(result)],
+        heat=_heat_map(result) if result["experts"] else None,
         generation=generation_tables(result["generation"]) if "generation" in result else [],
         drift=list(_drift(result)),
     )
@@ -85,13 +85,16 @@ def _recall(result: dict[str, Any]) -> Chart:
     )
 
 
-def _entropy(result: dict[str, Any]) -> Chart:
+def _entropy(result: dict[str, Any]) -> Iterator[Chart]:
     series = []
     for colour, (name, run) in enumerate(result["runs"].items()):
+        if not run["experts"]:
+            continue
         counts = run["experts"]["entropy_histogram"]
         width = (run["experts"]["max_entropy"] or 1) / len(counts)
         series.append(Series(name, [(n * width, count) for n, count in enumerate(counts)], colour, bar_width=width))
-    return chart("Documents by expert entropy", "nats; low means collapsed routing", series, from_zero=True)
+    if series:
+        yield chart("Documents by expert entropy", "nats; low means collapsed routing", series, from_zero=True)
 
 
 def _drift(result: dict[str, Any]) -> Iterator[Chart]:

@@ -33,7 +33,7 @@ YARDSTICKS = {
     "truth": "true text",
     "shuffled": "shuffled text",
 }
-VERDICTS = {"beats": "beats", "not_distinguishable": "is not distinguishable from", "does_not_beat": "does not beat"}
+VERDICTS = {"beats": "beats", "not_distinguishable": "is not distinguishable from", "does_not_beat": "is worse than"}
 MODES = {"teacher_forced": "teacher-forced", "quantised": "quantised", "raw": "raw"}
 _CONTROLS = {"forward_only": "forward only", "interpolation": "interpolation", "markov_bridge": "Markov bridge"}
 
@@ -61,7 +61,7 @@ def verdict(section: dict[str, Any], name: str) -> str:
     best = f"the best baseline ({', '.join(names)})"
     figure = f"MRR {mrr['difference']:+.3f}"
     if mrr["interval"] is None:
-        standing = "is ahead of" if mrr["difference"] > 0 else "does not beat"
+        standing = "is ahead of" if mrr["difference"] > 0 else "is behind" if mrr["difference"] else "is level with"
         return f"{standing} {best}: {figure}, on too few documents for an interval."
     low, high = mrr["interval"]
     return f"{VERDICTS[mrr['verdict']]} {best}: {figure} [{low:+.3f}, {high:+.3f}]."
@@ -96,16 +96,43 @@ def judge_note(judge: dict[str, Any]) -> str:
     return f"{note}It tells {figure}" if judge["tells_apart"] else f"{note}It cannot tell {figure} Do not rely on it."
 
 
-def expert_cells(experts: dict[str, Any]) -> dict[str, str]:
-    """By heading. Reports made from older saved vectors lack the last two."""
-    cells = {
-        "expert entropy": f"{experts['entropy']:.2f} of {experts['max_entropy']:.2f}",
-        "busiest expert": f"{max(map(max, experts['load'])):.0%}",
+def expert_cells(experts: dict[str, Any] | None) -> dict[str, str]:
+    """By heading. A model of no layers has none, and older saved vectors lack the last three."""
+    forms = {
+        "entropy": "{entropy:.2f} of {max_entropy:.2f}",
+        "busiest": "{busiest:.0%}",
+        "dead": "{dead}",
+        "MI by cluster": "{domain_cluster_information:.3f} of {max_information:.2f}",
+        "MI by expert": "{domain_expert_information:.3f} of {max_expert_information:.2f}",
     }
-    if "dead" in experts:
-        cells["dead experts"] = str(experts["dead"])
-        cells["domain-cluster MI"] = f"{experts['domain_cluster_information']:.2f} of {experts['max_information']:.2f}"
+    figures, cells = experts | {"busiest": max(map(max, experts["load"]))} if experts else {}, {}
+    for heading, form in forms.items():
+        try:
+            cells[heading] = form.format_map(figures)
+        except KeyError:
+            cells[heading] = "-"
     return cells
+
+
+def in_training(section: dict[str, Any]) -> str:
+    return "unknown" if (share := section["targets_in_training"]) is None else f"{share:.1%}"
+
+
+def protocol_notes(result: dict[str, Any]) -> Iterator[str]:
+    """What was left out, what could not be checked, and what was cut short. Older saved vectors lack the last two."""
+    for domain, reason in result["left_out"].items():
+        if isinstance(reason, str):
+            yield f"{domain} is left out: it has {reason}."
+    overlap = result.get("overlap", {})
+    if count := overlap.get("known_documents"):
+        yield f"{count:,} held-out {'document is' if count == 1 else 'documents are'} left out as trained on."
+    if names := overlap.get("unknown_for"):
+        yield (
+            f"The overlap with the training data of {', '.join(names)} is unknown, so these figures may include text "
+            "that was trained on. Give that data with --train-data, or evaluate the run."
+        )
+    if sizes := sorted(set(filter(None, result.get("shortlist", {}).values()))):
+        yield f"Ranks come from reranking each position's shortlist of {' or '.join(map(str, sizes))} candidates."
 
 
 class Table(NamedTuple):
@@ -152,7 +179,10 @@ def _closed_loop(generation: dict[str, Any]) -> Table:
         *["coherence"] * judged,
     ]
     how = "decoded and encoded again" if generation["decoded"] else "snapped to training concepts"
-    note = f"Good is near the real line. Brackets hold the 10th to 90th percentiles. Quantised outputs are {how}."
+    note = (
+        f"Good is near the real line. Brackets hold the 10th to 90th percentiles. Quantised outputs are {how}. "
+        "For loops and distinct, the other lines are snapped to training concepts too."
+    )
     return Table("32 steps on", headings, [row(*line) for line in lines], note)
 
 
@@ -160,7 +190,8 @@ def _one_step(generation: dict[str, Any]) -> Table:
     rows = [
         [f"{label}, {head.replace('_', ' ')}", *(f"{value:.3f}" for value in figures[head].values())]
         for label, figures in _parts(generation, "one_step")
-        for head in ("sample", "mean", "unstretched_mean", "real")
+        for head in ("sample", "mean_with_noise", "mean", "unstretched_mean", "real")
+        if head in figures
     ]
     note = "A lower energy score is better. The other two are cosines, after quantising."
     return Table("one step on", ["energy score", "round trip to itself", "to the truth"], rows, note)

@@ -5,7 +5,7 @@ from typing import Any
 
 from data_prep.errors import UserError
 from vmmoe_jax.config import Sections, TrainConfig
-from vmmoe_jax.settings import Count, Overrides, Rate, Share, Weight, parse_overrides
+from vmmoe_jax.settings import Count, Few, Overrides, Rate, Share, Size, Weight, parse_overrides
 
 # Of `TrainConfig`, only the keys that are named here mean anything to this task.
 _TRAIN = {
@@ -44,11 +44,11 @@ MODES = {
 
 @dataclass(frozen=True)
 class SlotModel:
-    slots: Count = 32
-    slot_width: Count = 32
-    width: Count = 64
+    slots: Few = 32
+    slot_width: Size = 32
+    width: Size = 64
     heads: Count = 2
-    layers: Count = 1  # on each side
+    layers: Few = 1  # on each side
     inducing_points: Count = 4
     positions: bool = True  # whether each token state is told its place
     max_tokens: Count = 32  # a text's budget, as the encoder counts it
