@@ -92,6 +92,10 @@ class Dataset(ConceptReader):
         ids = self.sample(split, 4 * most, seed=0)
         return ids[~self.occurs_in_training(self.text_hashes(ids, 1))][:most]
 
+    def given_as(self, split: Split) -> set[str]:
+        """The domains that have a source with this `as=`."""
+        return {source.domain for source in self._sources if source.given == split}
+
     def hashed_text(self, chosen: Bool[np.ndarray, " documents"]) -> Iterator[HashedText]:
         """A shard at a time."""
         shards = [shard for source in self._sources for shard in source.shards]

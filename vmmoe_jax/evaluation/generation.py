@@ -49,7 +49,7 @@ class GenerationEvaluator:
 
     def _of_domain(self, models: Mapping[str, Model], domain: str) -> dict[str, Any] | None:
         seed, most = 0, _SPANS * self.rollouts  # the same openings, whatever the samples' seed
-        pool = self.held_out.pool(domain)
+        pool = next(self.held_out.pools(domain), None)
         training, tuning = (self.held_out.fitting_pool(split, domain) for split in (Split.TRAIN, Split.VALIDATION))
         if not (pool and training and tuning):
             return None

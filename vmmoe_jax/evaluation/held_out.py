@@ -1,7 +1,7 @@
 """A split as evaluation sees it: without the documents that a model trained on, and beside real training data."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from data_prep.errors import UserError
 from data_prep.fingerprints import PASSAGE, copies_among, found_in
 from data_prep.lineage import Corpus
 from data_prep.splits import HELD_OUT_SHARE, Split
-from vmmoe_jax.evaluation.pool import Pool, documents_of, domain_pool, domain_rng, draw_pool
+from vmmoe_jax.evaluation.pool import Pool, covering_pools, documents_of, domain_pool, domain_rng, draw_pool
 from vmmoe_jax.inference.model import Model
 from vmmoe_jax.training.run import Run
 
@@ -29,6 +29,7 @@ class HeldOut:
     dropped: int = 0
     corpora: tuple[Corpus, ...] = ()  # all that the models are known to have trained on
     unknown: tuple[str, ...] = ()  # the models that trained on more
+    whole: Container[str] = ()  # the domains that the user gave as this split
 
     @classmethod
     def of(cls, models: Mapping[str, Model], dataset: Dataset, split: Split, training: Dataset) -> "HeldOut":
@@ -52,10 +53,22 @@ class HeldOut:
                 "so nothing is left to score: give other text"
             )
         scored = _moved(dataset, (dataset.documents.split == split) & (seen | ~checked), _NO_SPLIT)
-        return cls(scored, _with_validation(training), split, 0, int(seen.sum()), tuple(corpora.values()), unknown)
+        overlap = int(seen.sum()), tuple(corpora.values()), unknown
+        return cls(scored, _with_validation(training), split, 0, *overlap, dataset.given_as(split))
 
-    def pool(self, domain: str) -> Pool | None:
-        return domain_pool(self.dataset, self.split, domain, self.seed)
+    def pools(self, domain: str) -> Iterator[Pool]:
+        """One, unless the domain is to be scored whole and needs more."""
+        if domain in self.whole:
+            rng = domain_rng(self.seed, domain, self.split.name)
+            yield from covering_pools(self.dataset, self.split, self.dataset.domains.index(domain), rng)
+        elif pool := domain_pool(self.dataset, self.split, domain, self.seed):
+            yield pool
+
+    def fitted_on(self, domain: str) -> list[str]:
+        """The domains of `training_documents`."""
+        documents = self.training.documents
+        numbers = documents.domain[np.searchsorted(documents.start, self.training_documents(domain)[0])]
+        return [self.training.domains[number] for number in np.unique(numbers)]
 
     def fitting_pool(self, split: Split, domain: str) -> Pool | None:
         """From the training data. A domain that has too little of the split there borrows that of all domains."""
@@ -83,12 +96,14 @@ def _copied(text: HashedText, lengths: Int[np.ndarray, " documents"], corpus: Co
 
 
 def _sample(dataset: Dataset, split: Split) -> Bool[np.ndarray, " documents"]:
-    """The split's documents, or of a very large domain a seeded sample, so that memory stays bounded."""
+    """The split's documents, or a seeded sample of a very large domain that need not be scored whole."""
     documents, chosen = dataset.documents, np.zeros(len(dataset.documents), bool)
     for number, domain in enumerate(dataset.domains):
         own = np.flatnonzero((documents.split == split) & (documents.domain == number))
-        own = domain_rng(0, domain, "checked").permutation(own)
-        chosen[own[np.cumsum(documents.length[own], dtype=np.int64) - documents.length[own] < MOST_CHECKED]] = True
+        if domain not in dataset.given_as(split):
+            own = domain_rng(0, domain, "checked").permutation(own)
+            own = own[np.cumsum(documents.length[own], dtype=np.int64) - documents.length[own] < MOST_CHECKED]
+        chosen[own] = True
     return chosen
 
 
@@ -99,12 +114,10 @@ def _moved(dataset: Dataset, documents: Bool[np.ndarray, " documents"], split: i
 
 
 def _with_validation(training: Dataset) -> Dataset:
-    """Where there is none, a tenth of training stands in. Tuned on what it was fitted on, ridge would overfit."""
-    splits = training.documents.split
-    if (splits == Split.VALIDATION).any():
-        return training
-    every_tenth = np.cumsum(splits == Split.TRAIN) % round(1 / HELD_OUT_SHARE) == 2
-    return _moved(training, (splits == Split.TRAIN) & every_tenth, Split.VALIDATION)
+    """In a domain that has none, a tenth of training stands in. Tuned on what it was fitted on, ridge would overfit."""
+    splits, domains = training.documents.split, training.documents.domain
+    lacking = (splits == Split.TRAIN) & ~np.isin(domains, domains[splits == Split.VALIDATION])
+    return _moved(training, lacking & (np.cumsum(lacking) % round(1 / HELD_OUT_SHARE) == 2), Split.VALIDATION)
 
 
 def training_data(model: Model, dataset: Dataset) -> Dataset:

@@ -1,9 +1,13 @@
 """Runs models and baselines over one domain, and keeps what each achieved at every position."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float32, Int, UInt64
 
@@ -31,7 +35,6 @@ class ModelResult:
 class DomainResult:
     """Positions run through the documents in order: a document has one for each concept after its first."""
 
-    starts: Int[np.ndarray, " documents"]
     lengths: Int[np.ndarray, " documents"]
     pool_size: int
     target_hashes: UInt64[np.ndarray, " positions"]
@@ -44,29 +47,47 @@ class DomainResult:
 
 def measure_domain(models: Mapping[str, Model], held_out: HeldOut, domain: str, *, samples: int) -> DomainResult | None:
     """None if the split has too little of the domain to make a pool."""
-    pool = held_out.pool(domain)
-    if pool is None:
-        return None
-    log.info("%r: ranking %d positions among %d texts", domain, len(pool.positions), len(pool.candidates))
-    lots = domain_rng(held_out.seed, domain, "sample").random(len(pool.positions))
-    drawn = np.argsort(lots)[:samples]
-    rows = pool.positions[drawn]
-    results = {name: measure_model(name, model, domain, pool, rows) for name, model in models.items()}
-    predictions = [result.sampled_predictions for result in results.values()]
-    sampled = positions_at(rows, predictions, pool, held_out.dataset, domain) if samples else []
-    log.info("%r: tuning and measuring the baselines", domain)
-    baselines, choices = _tuned_baselines(held_out, domain)
-    targets = pool.positions + 1
-    return DomainResult(
-        starts=pool.starts,
-        lengths=pool.lengths,
-        pool_size=len(pool.candidates),
-        target_hashes=pool.hashes[targets],
-        target_already_read=~np.isin(targets, pool.first_readings),
-        models=results,
-        baselines=baselines.measure(pool, choices),
-        choices=choices,
-        sampled=list(zip(lots[drawn], sampled, strict=True)),
+    tuned, rng = cache(partial(_tuned_baselines, held_out, domain)), domain_rng(held_out.seed, domain, "sample")
+
+    def of_pool(pool: Pool) -> DomainResult:
+        log.info("%r: ranking %d positions among %d texts", domain, len(pool.positions), len(pool.candidates))
+        lots = rng.random(len(pool.positions))
+        drawn = np.argsort(lots)[:samples]
+        rows = pool.positions[drawn]
+        results = {name: measure_model(name, model, domain, pool, rows) for name, model in models.items()}
+        predictions = [result.sampled_predictions for result in results.values()]
+        sampled = positions_at(rows, predictions, pool, held_out.dataset, domain) if samples else []
+        (baselines, choices), targets = tuned(), pool.positions + 1
+        return DomainResult(
+            lengths=pool.lengths,
+            pool_size=len(pool.candidates),
+            target_hashes=pool.hashes[targets],
+            target_already_read=~np.isin(targets, pool.first_readings),
+            models=results,
+            baselines=baselines.measure(pool, choices),
+            choices=choices,
+            sampled=list(zip(lots[drawn], sampled, strict=True)),
+        )
+
+    return _joined(parts) if (parts := list(map(of_pool, held_out.pools(domain)))) else None
+
+
+def _joined(parts: Sequence[DomainResult]) -> DomainResult:
+    def joined(path: str, of: Sequence[Any] = parts) -> Any:
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *map(attrgetter(path), of))
+
+    def model(name: str) -> ModelResult:
+        own = [part.models[name] for part in parts]
+        return replace(own[0], figures=joined("figures", own), expert_usage=joined("expert_usage", own))
+
+    baselines = joined("baselines")
+    return replace(
+        parts[0],
+        **{name: joined(name) for name in ("lengths", "target_hashes", "target_already_read")},
+        pool_size=max(part.pool_size for part in parts),
+        models={name: model(name) for name in parts[0].models},
+        baselines={name: baselines[name] for name in parts[0].baselines},  # in their own order
+        sampled=[pair for part in parts for pair in part.sampled],
     )
 
 
@@ -86,6 +107,7 @@ def measure_model(name: str, model: Model, domain: str, pool: Pool, sampled: Int
 
 def _tuned_baselines(held_out: HeldOut, domain: str) -> tuple[Baselines, Choices]:
     """Fitted on training and tuned on validation."""
+    log.info("%r: tuning the baselines", domain)
     dataset, seed = held_out.training, held_out.seed
     (starts, lengths), validation = held_out.training_documents(domain), held_out.fitting_pool(Split.VALIDATION, domain)
     if validation is None or not len(starts):

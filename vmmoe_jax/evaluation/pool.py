@@ -1,6 +1,7 @@
 """The held-out documents that every predictor is tried on, and the candidates that they supply."""
 
 import zlib
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -60,9 +61,21 @@ def draw_pool(dataset: Dataset, split: Split, domain: int | None, rng: np.random
     if whole < len(lengths) and room > MAX_CONCEPTS // 2:
         lengths[whole] = room
         whole += 1
-    if not whole:
-        return None
-    stored = np.argsort(starts[:whole])  # read the shards front to back
+    return _pool_of(dataset, starts[:whole], lengths[:whole], rng) if whole else None
+
+
+def covering_pools(dataset: Dataset, split: Split, domain: int, rng: np.random.Generator) -> Iterator[Pool]:
+    """Every document of the domain, dealt at random into as few pools of about one size as will hold them."""
+    starts, lengths = documents_of(dataset, split, domain)
+    order, total = rng.permutation(len(starts)), lengths.sum()
+    numbers = (np.cumsum(lengths[order]) - lengths[order] // 2 - 1) * -(-total // MAX_CONCEPTS) // max(total, 1)
+    for own in (order[numbers == number] for number in np.unique(numbers)):
+        if pool := _pool_of(dataset, starts[own], lengths[own], rng):
+            yield pool
+
+
+def _pool_of(dataset: Dataset, starts: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> Pool | None:
+    stored = np.argsort(starts)  # read the shards front to back
     starts, lengths = starts[stored], lengths[stored]
     hashes = dataset.text_hashes(starts, lengths)
     if len(np.unique(hashes)) <= DISTRACTORS:

@@ -11,7 +11,7 @@ from data_prep.splits import Split
 from vmmoe_jax import metrics
 from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.measurement import DomainResult, measure_domain
-from vmmoe_jax.evaluation.pool import DISTRACTORS
+from vmmoe_jax.evaluation.pool import DISTRACTORS, documents_of
 from vmmoe_jax.evaluation.ranking import METRICS, Figures, compare
 from vmmoe_jax.evaluation.sample import Sample
 from vmmoe_jax.inference.model import Model
@@ -33,10 +33,11 @@ def rank_and_sample(
     }
     if not results:
         other = Split.TEST if split == Split.VALIDATION else Split.VALIDATION
+        aside = f", trained-on ones ({held_out.dropped:,}) aside" if held_out.dropped else ""
+        instead = f", or give --split {other.name.lower()}" if other in dataset.documents.split else ""
         raise UserError(
             f"the {split.name.lower()} split of {dataset.path} is empty or too small (each domain has {TOO_LITTLE}"
-            f"{f', once {held_out.dropped:,} that were trained on are left out' if held_out.dropped else ''}): "
-            f"prepare more documents{f', or give --split {other.name.lower()}' * (other in dataset.documents.split)}"
+            f"{aside}): prepare more documents{instead}"
         )
     targets = np.concatenate([result.target_hashes for result in results.values()])
     trained_on = None if held_out.unknown else targets[held_out.trained_on(targets)]  # one scan serves every domain
@@ -47,10 +48,10 @@ def rank_and_sample(
         **_summary(list(results.values()), trained_on, seed),
         "domains": {
             domain: _summary([result], trained_on, seed)
-            | {"pool_size": result.pool_size, "settings": _settings(result)}
+            | {"pool_size": result.pool_size, "settings": _settings(result), "fitted_on": held_out.fitted_on(domain)}
             for domain, result in results.items()
         },
-        "left_out": {domain: TOO_LITTLE for domain in dataset.domains if domain not in results}
+        "left_out": {name: _lack(held_out, name) for name in dataset.domains if name not in results}
         | {"trained_on": None if held_out.unknown else held_out.dropped},
         "overlap": {"unknown_for": list(held_out.unknown), "known_documents": held_out.dropped},
         "shortlist": {name: model.shortlist for name, model in models.items()},
@@ -58,6 +59,11 @@ def rank_and_sample(
     drawn = sorted((pair for result in results.values() for pair in result.sampled), key=lambda pair: pair[0])
     positions = [position for _, position in drawn[:samples]]
     return record, Sample(dataset.space, held_out.training.statistics.typical_norm, list(models), positions)
+
+
+def _lack(held_out: HeldOut, domain: str) -> str:
+    starts, _ = documents_of(held_out.dataset, held_out.split, held_out.dataset.domains.index(domain))
+    return TOO_LITTLE if len(starts) else "no document to score in this split"
 
 
 def _summary(

@@ -119,10 +119,13 @@ def in_training(section: dict[str, Any]) -> str:
 
 
 def protocol_notes(result: dict[str, Any]) -> Iterator[str]:
-    """What was left out, what could not be checked, and what was cut short. Older saved vectors lack the last two."""
+    """What was left out, borrowed, unknown or cut short. Older saved vectors have only the first."""
     for domain, reason in result["left_out"].items():
         if isinstance(reason, str):
             yield f"{domain} is left out: it has {reason}."
+    for domain, section in result["domains"].items():
+        if (others := section.get("fitted_on", [domain])) != [domain]:
+            yield f"{domain} has no training documents, so its baselines are fitted on {', '.join(others)}."
     overlap = result.get("overlap", {})
     if count := overlap.get("known_documents"):
         yield f"{count:,} held-out {'document is' if count == 1 else 'documents are'} left out as trained on."
