@@ -1,5 +1,5 @@
 # vmmoe train cpu --data DATA --out RUN
-# 17 minutes of CPU time. On four domains, 1.10 to 1.12 times the best baseline's MRR: docs/results.md.
+# 12 minutes of CPU time. On four domains, 1.06 to 1.15 times the best baseline's MRR: docs/results.md.
 model: {width: 256, layers: 2, heads: 4, experts: 8, expert_width: 128}
 train:
   steps: 1500
