@@ -139,6 +139,6 @@ def found_in(hashes: np.ndarray, corpus: Iterable[np.ndarray]) -> Bool[np.ndarra
 
 def _matches(values: np.ndarray, wanted: np.ndarray) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
     """The places of the values that are among the sorted `wanted`, and their places there."""
-    order = np.argsort(values)  # sorted searches stay in cache, and take a third of the time
+    order = np.argsort(values)  # sorted searches stay in cache
     at = np.searchsorted(wanted, values[order]).clip(max=len(wanted) - 1)
     return order[found := wanted[at] == values[order]], at[found]

@@ -88,9 +88,9 @@ class Manifest:
         record = read_record(root / MANIFEST, version=FORMAT, keys=("checksum",))
         if record.pop("checksum") != digest(record):
             raise UserError(f"{root / MANIFEST} is damaged or was edited: restore it, or prepare a new folder")
-        for fields in (record, *record["sources"]):  # format 1 noted the shares that it had held out
-            fields.pop("keyed_share", None)
-            fields.pop("held_out_share", None)
+        record.pop("keyed_share", None)  # format 1 noted the shares that it had held out
+        for source in record["sources"]:
+            source.pop("held_out_share", None)
         sources = [
             StoredSource(**source | {"shards": [Shard(**shard) for shard in source["shards"]]})
             for source in record["sources"]

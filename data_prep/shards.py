@@ -111,8 +111,7 @@ def finished_shard(folder: Path) -> Shard | None:
         shard = Shard(**read_record(folder / RECEIPT, version=FORMAT))
     except (FileNotFoundError, UserError, TypeError):
         return None
-    intact = shard.name == folder.name and all(is_intact(folder / file, sum_) for file, sum_ in shard.checksums.items())
-    return shard if intact else None
+    return shard if shard.name == folder.name and shard.is_intact(folder.parents[1]) else None
 
 
 def write_shard(folder: Path, content: Content, batches: Iterable[Batch]) -> Shard:

@@ -69,14 +69,15 @@ class SplitIndex:
         self._database = scratch_table("key INTEGER PRIMARY KEY, owner INTEGER, holders INTEGER")
         self._splits, self._given = bytearray(), bytearray()
 
-    def add(self, keys: Keys, split: Split, *, given: bool = False) -> None:
+    def add(self, keys: Keys, split: Split, *, given: bool) -> None:
+        """`given` says that the user gave it as validation or test."""
         insert = "INSERT INTO seen SELECT value, ?, 1 FROM json_each(?) WHERE true"
         arguments = len(self._splits), json.dumps(_sketch(keys))
         self._database.execute(f"{insert} ON CONFLICT DO UPDATE SET holders = holders + 1", arguments)
         self._splits.append(split)
-        self._given.append(given and split in HELD_OUT)
+        self._given.append(given)
 
-    def add_all(self, documents: Fingerprints, splits: np.ndarray, *, given: bool = False) -> None:
+    def add_all(self, documents: Fingerprints, splits: np.ndarray, *, given: bool) -> None:
         for keys, split in zip(documents.by_document(documents.keys), splits.tolist(), strict=True):
             self.add(keys, split, given=given)
 
@@ -131,7 +132,7 @@ class Splitter:
             else:
                 split = _split_of(keys.item(0)) if document.split_key is None else split_of_key(document.split_key)
         for each in [keys] if key is None else [keys, key]:
-            self.index.add(each, split, given=given is not None)
+            self.index.add(each, split, given=given in HELD_OUT)
         return split
 
     def _copied(self, document: Document, keys: Keys) -> tuple[Shares, bool]:

@@ -36,8 +36,9 @@ class Writer:
         sources, inherited, changed = [], None, False
         for step in steps:
             room, changed = step.stored.max_concepts if inherited is None else inherited, changed or step.changed
-            # Parts leave repairs to the last command.
-            damaged = [] if self.part else [shard for shard in step.stored.shards if not shard.is_intact(self.out)]
+            # Parts leave repairs to the last command, and a walk checks each shard as it comes to it.
+            unchecked = self.part or (step.source and changed)
+            damaged = [] if unchecked else [shard for shard in step.stored.shards if not shard.is_intact(self.out)]
             if step.source and (changed or damaged):
                 stored, used = self._walk(step.source, step.stored, room and room // step.stored.sharers)
             elif damaged:

@@ -15,6 +15,7 @@ from data_prep.embedded import EmbeddedDocument, label
 from data_prep.errors import UserError
 from data_prep.sources.lines import read_lines
 from data_prep.sources.source import SPEC, without_as
+from data_prep.space import LARGEST
 
 KIND = "vectors"
 LONGEST = 100_000  # concepts in a document, which is checked whole
@@ -53,7 +54,7 @@ class VectorSource:
             raise UserError(f"{self._listing()} lists {listed:,} concepts, and {self.location} has {len(vectors):,}")
         for origin, length, texts in self._lines():
             rows = vectors[start : start + length]
-            if not (storable := (np.abs(rows) <= np.finfo(np.float16).max).all(axis=1)).all():
+            if not (storable := (np.abs(rows) <= LARGEST).all(axis=1)).all():
                 raise UserError(
                     f"{self.location}: row {start + storable.argmin()} holds NaN, infinity or a number beyond float16"
                 )

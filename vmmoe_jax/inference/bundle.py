@@ -64,12 +64,12 @@ class Bundle:
                 stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
                 if stored != {name: like.shape for name, like in wanted.items()}:
                     raise UserError(f"{self.folder / WEIGHTS} does not fit the model that {RECORD} describes")
-                if damaged := [name for name in wanted if not np.isfinite(file.get_tensor(name)).all()]:
-                    raise UserError(f"{self.folder / WEIGHTS} was damaged before export: {damaged[0]} is not finite")
-                return {
-                    name: jax.make_array_from_callback(like.shape, like.sharding, file.get_tensor(name).__getitem__)
-                    for name, like in wanted.items()
-                }
+                weights: Weights = {}
+                for name, like in wanted.items():
+                    if not np.isfinite(values := file.get_tensor(name)).all():
+                        raise UserError(f"{self.folder / WEIGHTS} was damaged before export: {name} is not finite")
+                    weights[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
+                return weights
 
         return migrations.read_weights(read, shapes, self.version)
 

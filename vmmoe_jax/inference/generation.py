@@ -59,8 +59,7 @@ def generate(
         if can_sample and sampling.temperature:
             drafts, unstretched = predictor.sample(prediction.heads["sample"], sampling, step)
         else:
-            drafts = unstretched = np.asarray(prediction.predictions)
-        require_numbers(drafts)
+            drafts = unstretched = require_numbers(np.asarray(prediction.predictions))
         proposals = propose(drafts, so_far) if propose else [Proposals(row) for row in drafts]
         if not all(len(row.vectors) for row in proposals):
             break
