@@ -11,6 +11,12 @@ class UserError(Exception):
     status = 2
 
 
+class Transient(UserError):
+    """Nothing is wrong with the command or the files, and a restart may succeed. The status is `EX_TEMPFAIL`."""
+
+    status = 75
+
+
 class Incomplete(UserError):
     """A late stage failed. `result` has the figures of the earlier ones, and the message as its `error`."""
 

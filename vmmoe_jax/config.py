@@ -31,6 +31,9 @@ from vmmoe_jax.settings import (
 )
 
 Platform = Literal["cpu", "gpu", "tpu"]
+Matmul = Literal["looped", "batched", "triton", "ragged_dot", "megablox"]
+Attention = Literal["xla", "cudnn", "triton"]
+Dispatch = Literal["ragged_all_to_all", "all_gather"]
 
 Settings = TypeVar("Settings")
 
@@ -157,6 +160,10 @@ class MeshConfig:
     data: Natural = 0  # 0 takes every device that the other two axes leave
     fsdp: Count = 1
     expert: Count = 1
+    # With auto, a check on the devices takes the fastest that is right.
+    matmul: Literal["auto", Matmul] = "auto"
+    attention: Literal["auto", Attention] = "auto"
+    dispatch: Literal["auto", Dispatch] = "auto"
 
 
 @dataclass(frozen=True)
