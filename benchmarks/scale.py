@@ -65,8 +65,8 @@ def measure(folder: Path) -> None:
     report(f"open {dataset.concepts:,} concepts in {len(dataset.documents):,} documents", start)
     start, config = time.perf_counter(), load_config("gpu", ["curriculum.switch_at=[0,0]"])
     batches = Batches(dataset, config, split=Split.TRAIN, tags=dataset.domains)
-    batches.streams[0][0]
-    report("plan an epoch", start)
+    batches.at(0)
+    report("the first batch", start)
     for steps in ((0, 20), (20, 60)):  # the first also opens the shards
         start = time.perf_counter()
         served = sum(int(batch.inputs.real.sum()) for batch in batches.prefetched(*steps))

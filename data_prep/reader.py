@@ -2,11 +2,11 @@
 
 import json
 import resource
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, groupby, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +17,15 @@ from numpy.typing import ArrayLike
 from data_prep.checksums import damaged
 from data_prep.fingerprints import Fingerprints, found_in
 from data_prep.manifest import Manifest
+from data_prep.retries import is_transient, retried
 from data_prep.shards import FINGERPRINTS, HASHES, TEXTS, VECTORS, Column, Shard, hashed
 from data_prep.splits import Split
 
 SCAN = 16_384  # concepts per step of a pass over all of them
-RECORDS_A_READ = 32
-RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+REQUESTS = 64  # in flight at once. Their threads wait for the store, so the cores do not limit them
+RECORDS_A_READ = 128
+# With a buffer, ArrayRecord fetches neighbouring records in one request. It starts no reading ahead of its own.
+READER_OPTIONS = "readahead_buffer_size:16M,max_parallelism:0"
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,36 @@ class Documents:
         return len(self.start)
 
 
+def span_ids(starts: Int[np.ndarray, " spans"], lengths: Int[np.ndarray, " spans"]) -> Int64[np.ndarray, " n"]:
+    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+
+
 class ColumnFile:
-    """One open file, safe to share among threads. It closes when the last of them lets go."""
+    """One file, safe to share among threads. It opens when first read, and closes when the last of them lets go."""
 
     def __init__(self, folder: Path, column: Column) -> None:
-        self._path = folder / column.file
-        self._lock = threading.Lock()
-        try:
-            self._reader = ArrayRecordReader(str(self._path), RANDOM_ACCESS, file_reader_buffer_size=32_768)
-            records = self._reader.num_records()
-        except RuntimeError as error:
-            raise damaged(self._path) from error
-        if not records or self.read([records - 1]) != [column.stamp(folder.name)]:
-            raise damaged(self._path)
+        self._path, self._stamp = folder / column.file, column.stamp(folder.name)
+        self._reader: ArrayRecordReader | None = None
 
+    @retried
     def read(self, records: list[int]) -> list[bytes]:
         try:
-            with self._lock:
-                return self._reader.read(records)
+            reader = self._reader = self._reader or self._open()
+            return reader.read(records)
         except (RuntimeError, IndexError) as error:
+            self._reader = None  # a stale handle stays stale
+            if is_transient(error):
+                raise
             raise damaged(self._path) from error
+
+    def _open(self) -> ArrayRecordReader:
+        reader = ArrayRecordReader(str(self._path), READER_OPTIONS, file_reader_buffer_size=32_768)
+        if not reader.ok():
+            reader.close()  # which alone raises the reason
+        records = reader.num_records()
+        if not records or reader.read([records - 1]) != [self._stamp]:
+            raise damaged(self._path)
+        return reader
 
 
 def shard_fingerprints(root: Path, shard: Shard) -> tuple[Fingerprints, Int64[np.ndarray, " transitions"]]:
@@ -70,6 +83,11 @@ def shard_fingerprints(root: Path, shard: Shard) -> tuple[Fingerprints, Int64[np
     return Fingerprints(stored["keys"], stored["counts"]), stored["transitions"]
 
 
+@retried
+def _documents_of(shard: Shard, root: Path) -> dict[str, np.ndarray]:
+    return {name: values for name, values in shard.table(root).items() if name != "digest"}
+
+
 class ConceptReader:
     """Holds arrays over documents, and reads all else on demand. A span is a first id and a length."""
 
@@ -80,8 +98,9 @@ class ConceptReader:
         self._first = np.cumsum([0, *(shard.concepts for shard in shards)])
         self.concepts = int(self._first[-1])
         lengths, splits, roles, role_starts = [], [], [], []
-        for shard, first in zip(shards, self._first, strict=False):
-            table = shard.table(root)
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            tables = list(pool.map(lambda shard: _documents_of(shard, root), shards))
+        for table, first in zip(tables, self._first, strict=False):
             lengths.append(table["length"])
             splits.append(table["split"])
             roles.append(table["role"])
@@ -99,30 +118,33 @@ class ConceptReader:
 
         self._open = open_column
 
-    def vectors(self, starts: ArrayLike, lengths: ArrayLike) -> Float16[np.ndarray, "n width"]:
+    def vectors(
+        self, starts: ArrayLike, lengths: ArrayLike, *, out: np.ndarray | None = None
+    ) -> Float16[np.ndarray, "n width"]:
         ids = self._ids(starts, lengths)
-        vectors = np.empty((len(ids), self.space.width), np.float16)
-        for target, record, within in self._runs(VECTORS, ids):
-            vectors[target] = np.frombuffer(record, "<f2").reshape(-1, self.space.width)[within]
-        return vectors
+        return self._fill(np.empty((len(ids), self.space.width), np.float16) if out is None else out, VECTORS, ids)
 
     def roles(self, starts: ArrayLike, lengths: ArrayLike) -> UInt8[np.ndarray, " n"]:
         return self._role[np.searchsorted(self._role_start, self._ids(starts, lengths), side="right") - 1]
 
+    def is_last(self, starts: ArrayLike, lengths: ArrayLike) -> Bool[np.ndarray, " n"]:
+        """Of its document."""
+        following = self._ids(starts, lengths) + 1
+        document = np.searchsorted(self.documents.start, following) - 1
+        return self.documents.start[document] + self.documents.length[document] == following
+
     def text_hashes(self, starts: ArrayLike, lengths: ArrayLike) -> UInt64[np.ndarray, " n"]:
         """Equal texts have equal hashes, in every data set."""
         ids = self._ids(starts, lengths)
-        hashes = np.empty(len(ids), np.uint64)
-        for target, record, within in self._runs(HASHES, ids):
-            hashes[target] = np.frombuffer(record, "<u8")[within]
-        return hashes
+        return self._fill(np.empty(len(ids), np.uint64), HASHES, ids)
 
     def texts(self, ids: ArrayLike) -> list[str]:
         ids = self._ids(ids, 1)
-        texts = [""] * len(ids)
-        for target, record, within in self._runs(TEXTS, ids):
-            texts[target] = json.loads(record)[within]
-        return texts
+        texts = np.empty(len(ids), object)
+        for places, records, within in self._reads(TEXTS, ids):
+            read = list(chain.from_iterable(map(json.loads, records)))
+            texts[places] = [read[index] for index in within.tolist()]
+        return texts.tolist()
 
     def scan(self) -> Iterator[tuple[int, int]]:
         """Spans of bounded size that cover every concept, in order."""
@@ -138,23 +160,32 @@ class ConceptReader:
 
     def _ids(self, starts: ArrayLike, lengths: ArrayLike) -> Int64[np.ndarray, " n"]:
         first, length = map(np.ravel, np.broadcast_arrays(np.asarray(starts, np.int64), np.asarray(lengths, np.int64)))
-        ids = np.repeat(first - (np.cumsum(length) - length), length) + np.arange(length.sum())
+        ids = span_ids(first, length)
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.concepts:
             raise IndexError(f"concept ids run from 0 to {self.concepts - 1}, not from {ids.min()} to {ids.max()}")
         return ids
 
-    def _runs(self, column: Column, ids: Int[np.ndarray, " n"]) -> Iterator[tuple[slice, bytes, slice]]:
-        """For each run of consecutive ids in one record: its place in `ids`, the record, and its place in that."""
-        shard = np.searchsorted(self._first, ids, side="right") - 1
-        record, offset = np.divmod(ids - self._first[shard], column.block)
-        begins = np.flatnonzero((np.diff(ids, prepend=-2) != 1) | (offset == 0))
-        runs = np.stack(
-            [shard[begins], record[begins], offset[begins], begins, np.diff(begins, append=len(ids))], axis=1
-        )
-        # A few records at a time: enough to let another thread run meanwhile, and few enough to stay in cache.
-        for number, in_shard in groupby(sorted(runs.tolist()), key=lambda run: run[0]):
-            while some := list(islice(in_shard, RECORDS_A_READ)):
-                blocks = list(dict.fromkeys(run[1] for run in some))
-                content = dict(zip(blocks, self._open(number, column).read(blocks), strict=True))
-                for _, block, skip, begin, length in some:
-                    yield slice(begin, begin + length), content[block], slice(skip, skip + length)
+    def _fill(self, out: np.ndarray, column: Column, ids: Int[np.ndarray, " n"]) -> np.ndarray:
+        for places, records, within in self._reads(column, ids):
+            values = np.frombuffer(b"".join(records), out.dtype.newbyteorder("<")).reshape(-1, *out.shape[1:])
+            if isinstance(places, slice):
+                values.take(within, 0, out[places], "clip")  # the default mode copies twice
+            else:
+                out[places] = values[within]
+        return out
+
+    def _reads(
+        self, column: Column, ids: Int[np.ndarray, " n"]
+    ) -> Iterator[tuple[slice | np.ndarray, list[bytes], np.ndarray]]:
+        """Some places in `ids`, the records that hold them, and their places in those records laid end to end."""
+        order = None if (ids[1:] >= ids[:-1]).all() else ids.argsort()
+        ids = ids if order is None else ids[order]
+        edges = ids.searchsorted(self._first)
+        for shard in np.flatnonzero(np.diff(edges)).tolist():
+            record, offset = np.divmod(ids[edges[shard] : edges[shard + 1]] - self._first[shard], column.block)
+            is_new = np.diff(record, prepend=-1) > 0
+            within = (is_new.cumsum() - 1) % RECORDS_A_READ * column.block + offset
+            for begin, end in pairwise([*np.flatnonzero(is_new)[::RECORDS_A_READ], len(record)]):
+                places = slice(edges[shard] + begin, edges[shard] + end)
+                records = self._open(shard, column).read(record[begin:end][is_new[begin:end]].tolist())
+                yield places if order is None else order[places], records, within[begin:end]

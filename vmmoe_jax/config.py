@@ -144,6 +144,7 @@ class TrainConfig:
     domain_balance: Share = 0.0
     domain_weights: dict[str, Weight] = field(default_factory=dict, hash=False)
     tag_dropout: Share = 0.2
+    shuffle_buffer: Count = 2**19  # concepts, for every 64 rows of a batch. Less data is shuffled whole
     log_every: Count = 20
     validate_every: Count = 200
     validation_batches: Count = 8

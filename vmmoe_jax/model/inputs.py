@@ -1,7 +1,7 @@
 """What the model reads and learns from: windows of documents, packed side by side into rows of one length."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     target_hash: UInt32[Array, "rows length"]  # of its text: a repeat of the target must not count as a negative
     is_last: Bool[Array, "rows length"]  # the target ends its document
     pool: Int[Array, " rows"]  # the negatives that are of the row's domain
-    negatives: Float[Array, "pools negatives vector_width"]  # the same on every host
+    negatives: Float[Array, "pools negatives vector_width"]  # each host gives a part of every pool
     negative_hash: UInt32[Array, "pools negatives"]
 
     @property
@@ -46,28 +46,33 @@ class Window(NamedTuple):
     ending: bool = False  # its last target moves to the front, as a given ending
 
 
+class Column(Protocol):
+    """A fact of each concept: an array, or anything that is indexed like one."""
+
+    def __getitem__(self, index: Int[np.ndarray, "rows length"], /) -> np.ndarray: ...
+
+
 def pack(
-    layout: Sequence[Sequence[Window]], vectors: np.ndarray, roles: np.ndarray, *, length: int
+    layout: Sequence[Sequence[Window]], vectors: Column, roles: Column, *, length: int
 ) -> tuple[Inputs, Int[np.ndarray, "rows length"]]:
     """Lays out each row's windows. Also gives each position's index into `vectors`; padding repeats the first."""
-    index, sequence_id, position, domain, remaining = np.zeros((5, len(layout), length), np.int32)
-    is_ending = np.zeros(index.shape, bool)
-    for row, windows in enumerate(layout):
-        end = 0
-        for number, window in enumerate(windows, start=1):
-            span, count = (row, slice(end, end + window.length)), np.arange(window.length)
-            index[span], position[span] = window.start + count - window.ending, count
-            sequence_id[span], domain[span] = number, window.domain
-            if window.ending:
-                index[row, end], is_ending[row, end] = window.start + window.length, True
-                remaining[span] = -count % window.length
-            end += window.length
+    windows = [(number, *window) for row in layout for number, window in enumerate(row, start=1)]
+    table = np.array(windows, np.int32).reshape(-1, 1 + len(Window._fields)).T
+    real = np.arange(length) < np.array([sum(window.length for window in row) for row in layout])[:, None]
+    spread, lengths = np.zeros((len(table) + 1, *real.shape), np.int32), table[2]
+    for field, values in zip(spread, [*table, lengths.cumsum() - lengths], strict=True):
+        field[real] = values.repeat(lengths)
+    sequence_id, start, size, domain, has_ending, first = spread
+    position = (real.cumsum(dtype=np.int32).reshape(real.shape) - 1 - first) * real
+    is_ending = (has_ending > 0) & (position == 0)
+    index = start + np.where(is_ending, size, position - has_ending)
+    remaining = (size - position) * (has_ending & ~is_ending)
     role = np.where(is_ending, Role.ENDING, roles[index]).astype(np.int32)
-    return Inputs._make([vectors[index], sequence_id > 0, sequence_id, position, role, domain, remaining]), index
+    return Inputs._make([vectors[index], real, sequence_id, position, role, domain, remaining]), index
 
 
 def labelled(
-    inputs: Inputs, index: np.ndarray, vectors: np.ndarray, hashes: np.ndarray, is_last: np.ndarray
+    inputs: Inputs, index: np.ndarray, vectors: Column, hashes: Column, is_last: Column
 ) -> tuple[Inputs | np.ndarray, ...]:
     """A `Batch` up to its `is_last`, from what `pack` gave and the facts of the concepts that it was given."""
     loss_mask = np.asarray(inputs.real & (inputs.role != Role.ENDING))

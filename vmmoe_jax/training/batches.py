@@ -2,25 +2,34 @@
 
 import bisect
 import functools
-import sys
+import logging
+import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import grain
+import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
-from jaxtyping import Int
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from data_prep.dataset import Dataset
 from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax.config import Config
 from vmmoe_jax.model.inputs import NO_DOMAIN, WITH_ENDING, Batch, Inputs, Window, labelled, pack
-from vmmoe_jax.training.sharding import batch_array
+from vmmoe_jax.training.buffers import ByRow, Indices, gather
+from vmmoe_jax.training.sharding import AXES, batch_array
+from vmmoe_jax.training.streams import BlockShuffle, GlobalShuffle, InMemory, Line, Stream, Stretch
+
+log = logging.getLogger(__name__)
 
 _WINDOWS, _NEGATIVES = 1, 2  # keep their random draws apart
 _NEGATIVE_STRETCHES = 128  # a record holds a block of vectors, so reading them singly would waste most of each
+_LANE_ROWS, _BUFFER_ROWS = 8, 64  # of a batch: those that share their buffers, and that `train.shuffle_buffer` is for
+_MOST_WORKERS = 8  # they copy in parallel, but plan under the GIL
 
 
 class Loader(ABC):
@@ -32,74 +41,32 @@ class Loader(ABC):
     def at(self, step: int) -> Any: ...
 
     def prefetched(self, start: int, stop: int) -> Iterable[Any]:
-        options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = min(cores, _MOST_WORKERS)
+        options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=workers + 2)
         return grain.MapDataset.range(start, stop).map(self.at).to_iter_dataset(options)
 
     def progress(self, step: int) -> dict[str, float]:
         return {"epoch": step / self.steps_per_epoch}
 
 
-class Stretch(NamedTuple):
-    """Consecutive concepts of one document, each of which has a next one."""
+class Mixture:
+    """Interleaves streams, so that every run of turns has them in nearly the given proportions."""
 
-    start: int
-    length: int
-    domain: int
-    closes: bool = False  # its last target is its document's last concept
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.parts = [int(weight * (100 / min(weights))) for weight in weights]
 
+    def counts(self, turns: int) -> list[int]:
+        """How many of the first `turns` each stream takes."""
+        counts, rest = [], sum(self.parts)
+        for part in self.parts:
+            passed_on = turns * (rest - part) // rest
+            counts.append(turns - passed_on)
+            turns, rest = passed_on, rest - part
+        return counts
 
-class RowStream:
-    """One domain's rows, epoch after epoch."""
-
-    def __init__(
-        self,
-        starts: Int[np.ndarray, " documents"],
-        lengths: Int[np.ndarray, " documents"],
-        *,
-        domain: int,
-        row_length: int,
-        seed: int,
-    ) -> None:
-        self.starts, self.pairs = starts, lengths - 1
-        self.domain, self.row_length, self.seed = domain, row_length, seed
-        self.total = int(self.pairs.sum(dtype=np.int64))
-        self.rows_per_epoch = -(-self.total // row_length)
-        self._epoch = functools.lru_cache(maxsize=2)(self._plan_epoch)
-
-    def __len__(self) -> int:
-        return sys.maxsize
-
-    def __getitem__(self, index: int) -> list[Stretch]:
-        epoch, turn = divmod(index, self.rows_per_epoch)
-        documents, ends, rows = self._epoch(epoch)
-        at = int(rows[turn]) * self.row_length
-        stop = min(at + self.row_length, self.total)
-        stretches = []
-        place = int(ends.searchsorted(at, side="right"))
-        while at < stop:
-            document, left = documents[place], int(ends[place]) - at
-            start = int(self.starts[document] + self.pairs[document]) - left
-            stretches.append(Stretch(start, min(left, stop - at), self.domain, closes=left <= stop - at))
-            at, place = at + left, place + 1
-        return stretches
-
-    def sample(self, count: int, length: int, rng: np.random.Generator) -> list[Stretch]:
-        """Stretches of up to `length` from anywhere in the domain, with documents drawn by their size."""
-        documents = self._ends.searchsorted(rng.integers(self.total, size=count), side="right")
-        lengths = np.minimum(self.pairs[documents], length)
-        starts = self.starts[documents] + rng.integers(self.pairs[documents] - lengths + 1)
-        return [
-            Stretch(start, size, self.domain) for start, size in zip(starts.tolist(), lengths.tolist(), strict=True)
-        ]
-
-    @functools.cached_property
-    def _ends(self) -> np.ndarray:
-        return self.pairs.cumsum(dtype=np.int64)
-
-    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rng = np.random.default_rng([self.seed, 0, self.domain, epoch])
-        documents = rng.permutation(len(self.pairs))
-        return documents, self.pairs[documents].cumsum(dtype=np.int64), rng.permutation(self.rows_per_epoch)
+    def stream(self, turn: int) -> int:
+        return list(map(int.__sub__, self.counts(turn + 1), self.counts(turn))).index(1)
 
 
 def stage_at(step: int, config: Config, *, steps_per_epoch: float) -> int:
@@ -113,10 +80,17 @@ def pool_count(domains: int) -> int:
     return min(domains, 4)
 
 
+def _shards_pools(config: Config, devices: int) -> bool:
+    """Each device is then given a part of every pool, as it is of the rows, and the step gathers them."""
+    return config.negatives % devices == 0
+
+
 def batch_shapes(config: Config, mesh: Mesh | AbstractMesh, *, vector_width: int, domains: int) -> Batch:
     array = functools.partial(batch_array, mesh)
     positions, negatives = (config.train.rows, config.train.row_length), (pool_count(domains), config.negatives)
     vectors, flags = array(np.float16, *positions, vector_width), array(bool, *positions)
+    sharding = NamedSharding(mesh, P(None, AXES) if _shards_pools(config, mesh.size) else P())
+    pools: Any = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
     return Batch(
         inputs=Inputs(vectors, flags, *[array(np.int32, *positions)] * 5),
         targets=vectors,
@@ -124,45 +98,55 @@ def batch_shapes(config: Config, mesh: Mesh | AbstractMesh, *, vector_width: int
         target_hash=array(np.uint32, *positions),
         is_last=flags,
         pool=array(np.int32, config.train.rows),
-        negatives=array(np.float16, *negatives, vector_width, shared=True),
-        negative_hash=array(np.uint32, *negatives, shared=True),
+        negatives=pools((*negatives, vector_width), np.float16),
+        negative_hash=pools(negatives, np.uint32),
     )
 
 
 class Batches(Loader):
-    """One split's batches. `share` picks the rows of each that this process reads."""
+    """One split's batches. `share` picks the rows of each that this process reads, and with them its negatives.
+
+    A batch's rows are divided into lanes, whatever the hosts. A lane has its own turns in the mixture of domains and
+    its own buffers, from which it also gives its part of each pool. Under a global shuffle there is one lane.
+    """
 
     def __init__(
         self, dataset: Dataset, config: Config, *, split: Split, tags: Sequence[str], share: Sequence[int] | None = None
     ) -> None:
-        self.dataset, self.config, self.training = dataset, config, split == Split.TRAIN
-        self.share = range(config.train.rows) if share is None else share
+        train, self.config, self.training = config.train, config, split == Split.TRAIN
+        self.share = range(train.rows) if share is None else share
         # Every run is validated on the same batches, whatever its seed.
-        self.seed = config.train.seed if self.training else 0
+        self.seed = train.seed if self.training else 0
         self.pools = pool_count(len(tags))
-        given = config.train.domain_weights
-        if given and (set(given) != set(dataset.domains) or not any(given.values())):
-            raise UserError(f"train.domain_weights needs a weight, not all 0, for each of {', '.join(dataset.domains)}")
-        documents = dataset.documents
-        usable = (documents.split == split) & (documents.length > 1)
-        self.streams = [
-            RowStream(
-                documents.start[chosen],
-                documents.length[chosen],
-                domain=tags.index(name),
-                row_length=config.train.row_length,
-                seed=self.seed,
-            )
-            for domain, name in enumerate(dataset.domains)
-            if given.get(name, 1) and (chosen := usable & (documents.domain == domain)).any()
-        ]
-        sizes = np.array([stream.rows_per_epoch for stream in self.streams], float)
-        named = np.array([given.get(tags[stream.domain]) for stream in self.streams])
-        self.weights = named if given else sizes ** (1 - config.train.domain_balance)
-        self.steps_per_epoch = sizes.sum() / config.train.rows
-        if self.streams:
-            sources = [grain.MapDataset.source(stream) for stream in self.streams]
-            self._rows = grain.MapDataset.mix(sources, self.weights.tolist())
+        lines = _documents_by_domain(dataset, split, train.domain_weights)
+        sizes = np.array([-(-line.total // train.row_length) for line in lines.values()], float)
+        given = np.array([train.domain_weights.get(name) for name in lines])
+        weights = given if train.domain_weights else sizes ** (1 - train.domain_balance)
+        self.mixture, self.steps_per_epoch = Mixture(weights.tolist()), sizes.sum() / train.rows
+
+        self.buffered = self.training and sum(line.total for line in lines.values()) > train.shuffle_buffer
+        self.lane_rows = math.gcd(train.rows, _LANE_ROWS) if self.buffered else train.rows
+        self.lanes = train.rows // self.lane_rows
+        self.streams: list[Stream] = []
+        for (name, line), weight in zip(lines.items(), weights, strict=True):
+            common = {"domain": tags.index(name), "row_length": train.row_length, "seed": self.seed}
+            # Half of the room goes by weight, and half evenly: a rare domain needs varied negatives too.
+            room = train.shuffle_buffer * (weight / weights.sum() + 1 / len(lines)) / 2
+            if self.buffered and line.total > room:
+                capacity = int(room * self.lane_rows / min(train.rows, _BUFFER_ROWS))
+                self.streams.append(BlockShuffle(dataset, line, **common, lanes=self.lanes, capacity=capacity))
+            else:
+                self.streams.append((InMemory if self.training else GlobalShuffle)(dataset, line, **common))
+
+        self.own_negatives = np.ones(config.negatives, bool)
+        if len(self.share) < train.rows and _shards_pools(config, jax.device_count()):
+            self.own_negatives = np.isin(np.arange(config.negatives) * train.rows // config.negatives, self.share)
+        elif len(self.share) < train.rows and self.buffered and config.negatives > 1:
+            log.warning("every host will read all the data: make loss.negatives a multiple of the number of devices")
+        # Validation asks for the same few batches again and again.
+        batch = 2 * len(self.share) * train.row_length + self.pools * self.own_negatives.sum()
+        self._kept: dict[int, Batch] = {}
+        self._keeps = 0 if self.training else train.shuffle_buffer // batch
 
     def stage(self, step: int) -> int:
         if not self.training:
@@ -173,56 +157,86 @@ class Batches(Loader):
         return {"curriculum_stage": self.stage(step - 1)} | super().progress(step)
 
     def at(self, step: int) -> Batch:
-        stretches: list[Stretch] = []
-        layout = []
-        offset = 0
-        indices = [step * self.config.train.rows + row for row in self.share]
-        for index in indices:
-            rng = np.random.default_rng([self.seed, _WINDOWS, index])
-            windows: list[Window] = []
-            for stretch in self._rows[index]:
-                stretches.append(stretch)
-                windows += self._windows(stretch, offset, step, rng)
-                offset += stretch.length + 1  # past the stretch's last target
-            layout.append(windows)
-        starts, sizes, _, closing = np.array(stretches).T
-        vectors, hashes = self._read(starts, sizes + 1)
-        closes = np.zeros(offset, bool)
-        closes[np.cumsum(sizes + 1) - 1] = closing
-        roles = self.dataset.roles(starts, sizes + 1)
-        inputs, places = pack(layout, vectors, roles, length=self.config.train.row_length)
-        pool = np.array([self._rows[index][0].domain % self.pools for index in indices], np.int32)
-        return Batch._make([*labelled(inputs, places, vectors, hashes, closes), pool, *self._negatives(step)])
+        if step in self._kept:
+            return self._kept[step]
+        batch = self._assemble(step)
+        return self._kept.setdefault(step, batch) if step < self._keeps else batch
 
-    def _windows(self, stretch: Stretch, start: int, step: int, rng: np.random.Generator) -> Iterator[Window]:
-        train, end = self.config.train, start + stretch.length
-        ending = self.training and self.config.model.endings and rng.random() < train.ending_share
-        lengths = WITH_ENDING if ending else self.config.curriculum.windows[self.stage(step)]
-        while start < end:
-            length = min(lengths[rng.integers(len(lengths))], end - start, self.config.longest_window)
-            # Some windows go untagged, so that the model also learns to do without.
-            untagged = self.training and rng.random() < train.tag_dropout
-            yield Window(start, length, NO_DOMAIN if untagged else stretch.domain, ending and length > 1)
-            start += length
+    def _assemble(self, step: int) -> Batch:
+        train, buffers, layout, pool = self.config.train, [], [], []
+        for row in self.share:
+            lane, turn = row // self.lane_rows, step * self.lane_rows + row
+            stream = self.streams[number := self.mixture.stream(turn)]
+            buffer, stretches = stream.row(self._next_rows(lane, turn)[number])
+            rng = np.random.default_rng([self.seed, _WINDOWS, step * train.rows + row])
+            layout.append(list(self._windows(stretches, stream.domain, step, rng)))
+            buffers.append(buffer)
+            pool.append(stream.domain % self.pools)
+        negatives = self._negatives(step)
+        vectors = ByRow("vectors", buffers)
+        inputs, places = pack(layout, vectors, ByRow("roles", buffers), length=train.row_length)
+        labels = labelled(inputs, places, vectors, ByRow("hashes", buffers), ByRow("is_last", buffers))
+        return Batch._make([*labels, np.array(pool, np.int32), *negatives])
+
+    def _next_rows(self, lane: int, turn: int) -> list[int]:
+        """Each stream's next row for a lane. A lane's first turn is its first row, so that a batch mixes evenly."""
+        now, at_first = self.mixture.counts(turn), self.mixture.counts(lane * self.lane_rows)
+        return [(count - skipped) * self.lanes + lane for count, skipped in zip(now, at_first, strict=True)]
+
+    def _windows(self, row: list[Stretch], domain: int, step: int, rng: np.random.Generator) -> Iterator[Window]:
+        train, longest = self.config.train, self.config.longest_window
+        usual = self.config.curriculum.windows[self.stage(step)]
+        for start, pairs in row:
+            ending = self.training and self.config.model.endings and rng.random() < train.ending_share
+            lengths, end = WITH_ENDING if ending else usual, start + pairs
+            while start < end:
+                length = min(lengths[rng.integers(len(lengths))], end - start, longest)
+                # Some windows go untagged, so that the model also learns to do without.
+                untagged = self.training and rng.random() < train.tag_dropout
+                yield Window(start, length, NO_DOMAIN if untagged else domain, ending and length > 1)
+                start += length
 
     def _negatives(self, step: int) -> list[np.ndarray]:
-        rng, wanted = np.random.default_rng([self.seed, _NEGATIVES, step]), self.config.negatives
-        each = max(wanted // _NEGATIVE_STRETCHES, 8)
-        stretches: list[Stretch] = []
-        for pool in range(self.pools):
-            # Its own domains give the hard negatives. A few from the others keep the domains apart.
-            own = np.array([stream.domain % self.pools == pool for stream in self.streams])
-            shares = own / max(own.sum(), 1) + self.config.loss.other_domains / len(own)
-            missing = wanted
-            while missing:
-                counts = rng.multinomial(-(-missing // each), shares / shares.sum())
-                for stream, count in zip(self.streams, counts, strict=True):
-                    for stretch in stream.sample(count, each, rng):
-                        if length := min(stretch.length, missing):
-                            stretches.append(stretch._replace(length=length))
-                            missing -= length
-        starts, sizes, *_ = np.array(stretches).T
-        return [a.reshape(self.pools, wanted, *a.shape[1:]) for a in self._read(starts + 1, sizes)]
+        pools: list[list] = [[] for _ in range(self.pools)]
+        edges = -(-np.arange(self.lanes + 1) * self.config.negatives // self.lanes)
+        for lane, own in enumerate(np.split(self.own_negatives, edges[1:-1])):
+            if not own.any():
+                continue
+            rng = np.random.default_rng([self.seed, _NEGATIVES, step, lane])
+            rows = self._next_rows(lane, (step + lane) * self.lane_rows)
+            for pool, parts in enumerate(pools):
+                end = 0
+                for stream, row, sample in self._draw(pool, len(own), rows, rng):
+                    if len(ours := sample[own[end : end + len(sample)]]):
+                        parts.append(stream.fetch(row, ours))
+                    end += len(sample)
+        buffers, indices = zip(*(part for parts in pools for part in parts), strict=True)
+        vectors, hashes = gather("vectors", buffers, indices), gather("hashes", buffers, indices)
+        return [vectors.reshape(self.pools, -1, vectors.shape[1]), hashes.reshape(self.pools, -1)]
 
-    def _read(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.dataset.vectors(starts, lengths), self.dataset.text_hashes(starts, lengths).astype(np.uint32)
+    def _draw(
+        self, pool: int, missing: int, rows: list[int], rng: np.random.Generator
+    ) -> Iterator[tuple[Stream, int, Indices]]:
+        """A pool's own domains give the hard negatives. A few from the others keep the domains apart."""
+        own = np.array([stream.domain % self.pools == pool for stream in self.streams])
+        shares = own / max(own.sum(), 1) + self.config.loss.other_domains / len(own)
+        each = 1 if self.buffered else max(missing // _NEGATIVE_STRETCHES, 8)
+        while missing:
+            counts = rng.multinomial(-(-missing // each), shares / shares.sum())
+            for stream, row, count in zip(self.streams, rows, counts.tolist(), strict=True):
+                sample = stream.sample(row, count, each, rng)[:missing]
+                missing -= len(sample)
+                yield stream, row, sample
+
+
+def _documents_by_domain(dataset: Dataset, split: Split, weights: dict[str, float]) -> dict[str, Line]:
+    """Leaves out a domain with no weight or no pairs."""
+    if weights and (set(weights) != set(dataset.domains) or not any(weights.values())):
+        raise UserError(f"train.domain_weights needs a weight, not all 0, for each of {', '.join(dataset.domains)}")
+    documents = dataset.documents
+    usable = (documents.split == split) & (documents.length > 1)
+    return {
+        name: Line(documents.start[chosen], documents.length[chosen] - 1)
+        for domain, name in enumerate(dataset.domains)
+        if weights.get(name, 1) and (chosen := usable & (documents.domain == domain)).any()
+    }
