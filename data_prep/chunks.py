@@ -6,10 +6,10 @@ Every part walks the whole stream and so finds the same chunks, but splits and e
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from data_prep.checksums import digest
-from data_prep.document import Document, LeftOut, Role
+from data_prep.document import Document, LeftOut, Passage, Role
 from data_prep.embedded import EmbeddedDocument, digest_vectors
 from data_prep.manifest import Manifest, StoredSource
 from data_prep.shards import FORMAT, Content
@@ -53,6 +53,28 @@ class Chunk:
     entries: list[Entry] = field(default_factory=list)
     size: int = 0
 
+    @property
+    def is_embedded(self) -> bool:
+        return any(isinstance(entry.document, EmbeddedDocument) for entry in self.entries)
+
+    def plain(self) -> "Chunk":
+        """For another process: only what splitting needs, and none of a plug-in's classes."""
+        entries = []
+        for entry in self.entries:
+            passages = tuple(Passage(str(p.text), str(p.form), Role(p.role)) for p in entry.document.passages)
+            entries.append(replace(entry, document=Document(passages, str(entry.document.origin))))
+        return Chunk(entries, self.size)
+
+    def content(self, split_document: Callable[[Document], Concepts], min_concepts: int) -> Content:
+        split = [(e, _concepts(e.document, split_document) if e.concepts is None else e.concepts) for e in self.entries]
+        kept = [(entry, concepts) for entry, concepts in split if len(concepts) >= min_concepts]
+        return Content(
+            documents=[(entry.split, concepts) for entry, concepts in kept],
+            digests=[entry.digest for entry in self.entries],
+            left_out={TOO_SHORT: len(split) - len(kept)} if len(kept) < len(split) else {},
+            embedded=[e.document.opening(len(c)) for e, c in kept if isinstance(e.document, EmbeddedDocument)],
+        )
+
 
 @dataclass(frozen=True)
 class Chunker:
@@ -82,23 +104,10 @@ class Chunker:
         given = [digest_vectors(e.document.vectors) for e in chunk.entries if isinstance(e.document, EmbeddedDocument)]
         return digest([FORMAT, space, self.manifest.min_concepts, entries, *given])
 
-    def content(self, chunk: Chunk) -> Content:
-        split = [(e, self._concepts(e.document) if e.concepts is None else e.concepts) for e in chunk.entries]
-        kept = [(entry, concepts) for entry, concepts in split if len(concepts) >= self.manifest.min_concepts]
-        return Content(
-            documents=[(entry.split, concepts) for entry, concepts in kept],
-            digests=[entry.digest for entry in chunk.entries],
-            left_out={TOO_SHORT: len(split) - len(kept)} if len(kept) < len(split) else {},
-            embedded=[e.document.opening(len(c)) for e, c in kept if isinstance(e.document, EmbeddedDocument)],
-        )
-
     def used(self, chunk: Chunk) -> int:
         """How much of a quota the chunk takes."""
         lengths = (len(entry.concepts or ()) for entry in chunk.entries)
         return sum(length for length in lengths if length >= self.manifest.min_concepts)
-
-    def _concepts(self, document: Document) -> Concepts:
-        return document.concepts() if isinstance(document, EmbeddedDocument) else self.split_document(document)
 
     def _entries(
         self, documents: Iterable[Document | LeftOut], source: StoredSource, room: int | None, left_out: Counter[str]
@@ -126,13 +135,17 @@ class Chunker:
             else:
                 concepts = None
                 if room is not None:
-                    concepts = self._concepts(document)
+                    concepts = _concepts(document, self.split_document)
                     if len(concepts) > room:
                         left_out[CUT_SHORT] += 1
                         concepts = concepts[:room]
                     if len(concepts) >= shortest:
                         room -= len(concepts)
                 yield Entry(document, key, split, concepts)
+
+
+def _concepts(document: Document, split_document: Callable[[Document], Concepts]) -> Concepts:
+    return document.concepts() if isinstance(document, EmbeddedDocument) else split_document(document)
 
 
 def _digest(document: Document) -> bytes:

@@ -6,19 +6,23 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Float32, Int32, Int64, UInt8, UInt64
+from jaxtyping import Bool, Float, Float32, Int32, Int64, UInt64
 
 from data_prep.checksums import require_intact
 from data_prep.errors import UserError
 from data_prep.fingerprints import Fingerprints
+from data_prep.index_files import describe_index, is_exact, places
 from data_prep.manifest import Manifest, statistics_path
 from data_prep.parts import what_remains
 from data_prep.reader import ConceptReader, Documents, shard_fingerprints
 from data_prep.splits import Split
 from data_prep.statistics import Statistics
+
+if TYPE_CHECKING:
+    from data_prep.index import CompressedIndex, ExactIndex
 
 __all__ = ["Dataset", "Documents"]
 
@@ -71,12 +75,13 @@ class Dataset(ConceptReader):
     def nearest(
         self, queries: Float[np.ndarray, "n width"], k: int, *, training_only: bool = False
     ) -> tuple[Int64[np.ndarray, "n k"], Float32[np.ndarray, "n k"]]:
-        """Concept ids and their cosines, best first. Where there are too few, the id is -1 and the cosine -inf."""
-        from data_prep.index import search
+        """Concept ids and their cosines, best first. Where there are too few, the id is -1 and the cosine -inf.
 
+        The first call on a large data set builds its index.
+        """
         if np.ndim(queries) != 2 or np.shape(queries)[1] != self.space.width or not np.isfinite(queries).all():
             raise UserError(f"queries must be finite and of shape [n, {self.space.width}], not {np.shape(queries)}")
-        return search(self._index, self, queries, k, self._training_bits if training_only else self._own_bits)
+        return self._index.search(queries, k, training_only=training_only)
 
     def sample(self, split: Split, most: int, *, seed: int) -> Int64[np.ndarray, " n"]:
         """The ids of up to `most` of a split's concepts, in random order."""
@@ -137,7 +142,7 @@ class Dataset(ConceptReader):
                 name: count(documents.domain == n) | self._text_quality(name) for n, name in enumerate(self.domains)
             },
             "space": asdict(self.space),
-            "index": {key: value for key, value in self._whole.index.items() if key != "checksum"},
+            "index": describe_index(self.path, self.snapshot["edition"], self.concepts),
         }
 
     def verify(self) -> None:
@@ -155,18 +160,9 @@ class Dataset(ConceptReader):
         return quality
 
     @cached_property
-    def _index(self) -> Any:
-        from data_prep.index import load_index  # training never searches, and so never loads FAISS
+    def _index(self) -> "ExactIndex | CompressedIndex":
+        from data_prep.index import CompressedIndex, ExactIndex  # training never searches, and so never loads FAISS
 
-        return load_index(require_intact(self._whole.index_path(self.path), self._whole.index["checksum"]))
-
-    @cached_property
-    def _training_bits(self) -> UInt8[np.ndarray, " bytes"]:
-        return np.concatenate([np.packbits(self.in_training(*span), bitorder="little") for span in self.scan()])
-
-    @cached_property
-    def _own_bits(self) -> UInt8[np.ndarray, " bytes"] | None:
-        """The index also covers the sources added after this snapshot, which must stay out of sight."""
-        if len(self._sources) == len(self._whole.sources):
-            return None
-        return np.concatenate([np.packbits(np.ones(length, bool), bitorder="little") for _, length in self.scan()])
+        if is_exact(self.concepts):
+            return ExactIndex(self)
+        return CompressedIndex(self, places(self.path, self.snapshot["edition"]))

@@ -1,21 +1,52 @@
-"""Embeds a shard's texts batch by batch, keeping each batch on disk so that a kill loses only one."""
+"""Turns a chunk into its shard. It embeds batch by batch, keeping each batch on disk so that a kill loses only one."""
 
+import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from data_prep.checksums import digest
+from data_prep.chunks import Chunk, Concepts
+from data_prep.document import Document
+from data_prep.embedded import in_batches, require_in_space
 from data_prep.errors import UserError
-from data_prep.files import write_atomically
+from data_prep.files import sole_writer, write_atomically
 from data_prep.progress import Progress
-from data_prep.shards import Batch
+from data_prep.shards import Batch, Shard, finished_shard, write_shard
 from data_prep.space import CountsUnknown, Encoder
 
 # A whole number of blocks. Fixed and not timed, because a vector's rounding depends on the others in its batch.
 BATCH = 2048
 BATCH_SUFFIX = ".batch"
+
+
+@dataclass(frozen=True)
+class Embedder:
+    encoder: Encoder
+    split: Callable[[Document, Encoder], Concepts]
+    min_concepts: int
+    work: Path
+    progress: Progress
+
+    def write(self, folder: Path, chunk: Chunk) -> Shard:
+        with sole_writer(folder):
+            if shard := finished_shard(folder):  # by another part, just now
+                self.progress.skip(chunk.size)
+                return shard
+            content = chunk.content(lambda document: self.split(document, self.encoder), self.min_concepts)
+            if content.embedded:
+                require_in_space(content.embedded, self.encoder)
+                self.progress.skip(chunk.size)
+                return write_shard(folder, content, map(Batch, in_batches(content.embedded, BATCH)))
+            texts = content.texts()
+            self.progress.begin_shard(chunk.size, len(texts))
+            embedding = Embedding(texts, self.encoder, self.work)
+            shard = write_shard(folder, content, embedding.batches(self.progress))
+            embedding.discard()
+            return shard
 
 
 class Embedding:
@@ -33,8 +64,10 @@ class Embedding:
                 rows = np.frombuffer(zlib.decompress(path.read_bytes()), self._row)
                 progress.recall(len(texts))
             except (FileNotFoundError, zlib.error):
-                with progress.embedding(len(texts)):
-                    rows = self._embed(texts)
+                progress.announce()
+                began = time.monotonic()
+                rows = self._embed(texts)
+                progress.embedded(len(texts), time.monotonic() - began)
                 path.parent.mkdir(exist_ok=True)
                 write_atomically(path, zlib.compress(rows.tobytes(), level=0))
             yield Batch(np.ascontiguousarray(rows["vector"]), *rows["counts"].sum(axis=0).tolist())

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def load_encoder(name_or_folder: str, *, max_tokens: int | None = None, prefix: 
     """A model from the Hugging Face hub or a folder. `max_tokens` and `prefix` replace its budget and its prompt."""
     with _quiet():
         model, name, folder = _load(name_or_folder, weights=True)
-        encoder = SentenceEncoder(model, name, max_tokens, prefix)
+        encoder = SentenceEncoder(model, name, max_tokens, prefix, location=str(folder or name))
     if folder:
         remember(encoder.space, folder)
     return encoder
@@ -68,10 +69,14 @@ def locate(space: Space) -> str:
 class SentenceEncoder(SentenceTokenizer):
     """Runs a model's own modules, on batches of similar length."""
 
-    def __init__(self, model: SentenceTransformer, name: str, max_tokens: int | None, prefix: str) -> None:
+    def __init__(
+        self, model: SentenceTransformer, name: str, max_tokens: int | None, prefix: str, *, location: str
+    ) -> None:
         super().__init__(model, name, max_tokens, prefix)
+        self.reload = partial(load_encoder, location, max_tokens=max_tokens, prefix=prefix)
         revision = _revision(model, self._prompt)  # of the weights as stored, before they are rounded
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.gpus = torch.cuda.device_count() if self._device.type == "cuda" else 0
         model.to(self._device)
         self.uses_bfloat16 = _has_bfloat16(self._device) and not self._is_static
         if self.uses_bfloat16:

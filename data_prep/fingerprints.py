@@ -24,6 +24,8 @@ NOBODY = -1
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum())
+_LOWER_CASE = bytes(range(256)).lower()
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff][\x80-\xff]*")  # `re` finds this faster than the same with a +
 _OTHER_MARKS = re.compile(r"[^\x00-\x7f\w]+")
 
 Keys = Int64[np.ndarray, " n"]
@@ -31,8 +33,15 @@ Keys = Int64[np.ndarray, " n"]
 
 def normalised(text: str) -> bytes:
     """Letters and digits alone, without case or accents. A text that has none keeps its symbols."""
-    plain = text if text.isascii() else _OTHER_MARKS.sub("", unicodedata.normalize("NFKD", text))
-    return plain.casefold().encode().translate(None, _ASCII_MARKS) or "".join(text.split()).encode()
+    letters = text.encode(errors="surrogatepass").translate(_LOWER_CASE, _ASCII_MARKS)
+    if not letters.isascii():  # Unicode's rules are slow, and English needs them for a few characters
+        letters = _BEYOND_ASCII.sub(_folded, letters)
+    return letters or "".join(text.split()).encode()
+
+
+def _folded(run: re.Match[bytes]) -> bytes:
+    plain = _OTHER_MARKS.sub("", unicodedata.normalize("NFKD", run[0].decode(errors="surrogatepass")))
+    return plain.casefold().encode().translate(None, _ASCII_MARKS)
 
 
 def whole_text(parts: Iterable[tuple[str, int]]) -> str:
@@ -56,8 +65,11 @@ def fingerprints(text: str) -> Keys:
     least = ((hashes ^ hashes >> np.uint64(32)) * np.uint64(_MULTIPLIER)).view(np.int64)
     for span in _doublings(min(WINDOW, len(least) // 2 + 1)):
         least = np.minimum(least[:-span], least[span:])
-    distinct = {*least[:-1][least[1:] != least[:-1]].tolist(), least.item(-1)}
-    return np.array([_signed_hash(letters), *sorted(distinct)], np.int64)
+    return np.concatenate([[_signed_hash(letters)], _without_repeats(np.sort(_without_repeats(least)))])
+
+
+def _without_repeats(keys: Keys) -> Keys:
+    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 def transitions(concepts: Iterable[str]) -> list[int]:

@@ -1,6 +1,5 @@
-"""The last step of `prepare`: statistics, index and manifest. It can be repeated, and killed at any point."""
+"""The last step of `prepare`: statistics and manifest. It can be repeated, and killed at any point."""
 
-import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,21 +7,18 @@ from pathlib import Path
 from tqdm import tqdm
 
 from data_prep.checksums import checksum, is_intact
-from data_prep.index import build_index
-from data_prep.manifest import INDEX, STATISTICS, Manifest, statistics_path
+from data_prep.index_files import INDEX
+from data_prep.manifest import STATISTICS, Manifest, statistics_path
 from data_prep.parts import WORK
 from data_prep.reader import ConceptReader
 from data_prep.shards import SHARDS
 from data_prep.splits import Split
 from data_prep.statistics import Statistics
 
-log = logging.getLogger(__name__)
-
 
 def finish(out: Path, manifest: Manifest) -> None:
-    """`manifest` has the new sources, and still the statistics and index of before."""
-    for folder in (STATISTICS, INDEX):
-        (out / folder).mkdir(exist_ok=True)
+    """`manifest` has the new sources, and still the statistics of before."""
+    (out / STATISTICS).mkdir(exist_ok=True)
     editions, statistics = manifest.editions(), {}
     for count, edition in enumerate(editions, start=1):
         # Runs may have begun on any edition that was once the latest.
@@ -31,21 +27,17 @@ def finish(out: Path, manifest: Manifest) -> None:
             if not is_intact(path, manifest.statistics.get(edition, "")):
                 _statistics(ConceptReader(out, replace(manifest, sources=manifest.sources[:count]))).save(path)
             statistics[edition] = checksum(path)
-    index, path = manifest.index, manifest.index_path(out)
-    if not is_intact(path, index.get("checksum", "")):
-        log.info("Building the index")
-        index = build_index(ConceptReader(out, manifest), path)
-    manifest = replace(manifest, statistics=statistics, index=index)
+    manifest = replace(manifest, statistics=statistics)
     manifest.write(out)
     _sweep(out, manifest)
 
 
 def _sweep(out: Path, manifest: Manifest) -> None:
-    """Removes what `prepare` wrote and the manifest does not use."""
+    """Removes what the manifest does not use, and the index of an edition that can no longer be opened."""
     files = manifest.files(out)
-    used = files.keys() | {path.parent for path in files}
+    used = {*files, *(path.parent for path in files), *(out / INDEX / edition for edition in manifest.statistics)}
     name = "[0-9a-f]" * 32
-    for folder in set((out / SHARDS).glob(name)) - used:
+    for folder in {*(out / SHARDS).glob(name), *(out / INDEX).glob(name)} - used:
         shutil.rmtree(folder)
     for file in {*(out / STATISTICS).glob(f"{name}.*"), *(out / INDEX).glob(f"{name}.*")} - used:
         file.unlink()

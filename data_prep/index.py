@@ -1,97 +1,124 @@
 """Nearest concepts by cosine, through FAISS: exact on a small data set, compressed and approximate on a large one."""
 
-import math
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import faiss
+import filelock
 import numpy as np
-from jaxtyping import Float, Float32, Int64, UInt8
+from jaxtyping import Float
 from tqdm import tqdm
 
-from data_prep.checksums import checksum
-from data_prep.files import PARTIAL
+from data_prep.checksums import checksum, is_intact
+from data_prep.errors import Transient, UserError
+from data_prep.files import LOCK
+from data_prep.index_files import Receipt
+from data_prep.ivf import CODEBOOK, InvertedLists, Neighbours, sample, unit, write_codebook
 from data_prep.reader import ConceptReader
 
-EXACT_LIMIT = 500_000  # concepts
-PROBES = 64  # lists that a query visits
-MOST_LISTS = 16_384
-SHORTLIST = 100  # candidates beyond k that the compressed index passes on, to be ranked by their stored vectors
+__all__ = ["CompressedIndex", "ExactIndex", "unit"]
+
 RECALL_QUERIES = 200
 
-Neighbours = tuple[Int64[np.ndarray, "n k"], Float32[np.ndarray, "n k"]]
+log = logging.getLogger(__name__)
 
 
-def unit(vectors: Float[np.ndarray, "n width"]) -> Float32[np.ndarray, "n width"]:
-    scaled = np.array(vectors, np.float32, order="C")
-    faiss.normalize_L2(scaled)
-    return scaled
+class ExactIndex:
+    """Read from the shards into memory. A stored copy would be as large as they are."""
 
+    def __init__(self, reader: ConceptReader) -> None:
+        index: Any = faiss.index_factory(reader.space.width, "SQfp16", faiss.METRIC_INNER_PRODUCT)
+        index.codes.resize(reader.concepts * index.code_size)  # reserves the memory, where growing would double it
+        index.reset()
+        for span in reader.scan():
+            index.add(unit(reader.vectors(*span)))
+        self._index = index
+        self._training = np.packbits(reader.in_training(0, reader.concepts), bitorder="little")
 
-def build_index(reader: ConceptReader, path: Path) -> dict[str, Any]:
-    """Writes an index of every concept, and returns what the manifest says of it."""
-    exact = reader.concepts <= EXACT_LIMIT
-    index = faiss.index_factory(reader.space.width, "SQfp16", faiss.METRIC_INNER_PRODUCT) if exact else _trained(reader)
-    with tqdm(total=reader.concepts, desc="index", unit=" concepts", unit_scale=True, delay=2) as bar:
-        for start, length in reader.scan():
-            index.add(unit(reader.vectors(start, length)))
-            bar.update(length)
-    partial = path.with_suffix(PARTIAL)
-    with partial.open("wb") as file:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
-    partial.replace(path)
-    measured = {"kind": "exact"} if exact else {"kind": "ivf-pq", "recall_at_10": _recall(index, reader, k=10)}
-    return measured | {"checksum": checksum(path)}
-
-
-def load_index(path: Path) -> faiss.Index:
-    return faiss.read_index(str(path))
-
-
-def search(
-    index: faiss.Index,
-    reader: ConceptReader,
-    queries: Float[np.ndarray, "n width"],
-    k: int,
-    allowed: UInt8[np.ndarray, " bytes"] | None = None,
-) -> Neighbours:
-    """`allowed` has a bit for each id, lowest first. Where too few are found, the id is -1 and the cosine -inf."""
-    queries = unit(queries)
-    selector = None if allowed is None else faiss.IDSelectorBitmap(allowed)  # type: ignore[call-arg, arg-type]
-    if not isinstance(index, faiss.IndexIVF):
-        cosines, ids = index.search(queries, k, params=faiss.SearchParameters(sel=selector))  # type: ignore[call-arg]
+    def search(self, queries: Float[np.ndarray, "n width"], k: int, *, training_only: bool) -> Neighbours:
+        selector = faiss.IDSelectorBitmap(self._training) if training_only else None  # type: ignore[call-arg, arg-type]
+        only = faiss.SearchParameters(sel=selector)  # type: ignore[call-arg]
+        cosines, ids = self._index.search(unit(queries), k, params=only)
         return ids, np.where(ids < 0, np.float32(-np.inf), cosines.clip(-1, 1))  # float16 can round past 1
-    probing = faiss.SearchParametersIVF(sel=selector, nprobe=PROBES)  # type: ignore[call-arg]
-    _, ids = index.search(queries, k + SHORTLIST, params=probing)
-    cosines = np.full(ids.shape, -np.inf, np.float32)
-    for query, candidates, row in zip(queries, ids, cosines, strict=True):
-        row[candidates >= 0] = unit(reader.vectors(candidates[candidates >= 0], 1)) @ query
-    best = np.argsort(-cosines, axis=1, kind="stable")[:, :k]
-    return np.take_along_axis(ids, best, axis=1), np.take_along_axis(cosines, best, axis=1)
 
 
-def _sample(reader: ConceptReader, count: int, *, seed: int) -> Float32[np.ndarray, "n width"]:
-    ids = np.sort(np.random.default_rng(seed).choice(reader.concepts, min(count, reader.concepts), replace=False))
-    return unit(reader.vectors(ids, 1))
+class CompressedIndex:
+    """Uses a sound index in any of `places`. Failing that, it builds or repairs one in the first that is writable."""
+
+    def __init__(self, reader: ConceptReader, places: Sequence[Path]) -> None:
+        self._reader, self._places = reader, places
+        self._lists: InvertedLists | None = None
+
+    def search(self, queries: Float[np.ndarray, "n width"], k: int, *, training_only: bool) -> Neighbours:
+        for place in self._places:
+            try:
+                if lists := self._lists or _finished(self._reader, place):
+                    self._lists = lists
+                    return lists.search(unit(queries), k, training_only=training_only)
+            except Transient:
+                raise
+            except UserError:  # if it is a shard that is damaged, what follows will say so
+                self._lists = None
+        self._lists = lists = _build(self._reader, _first_writable(self._places))
+        return lists.search(unit(queries), k, training_only=training_only)
 
 
-def _trained(reader: ConceptReader) -> faiss.Index:
-    width = reader.space.width
-    lists = min(MOST_LISTS, math.isqrt(reader.concepts))
-    code_bytes = next(size for size in range(max(1, width // 8), 0, -1) if width % size == 0)
-    # On unit vectors L2 orders as cosine does, and it suits codes of residuals better.
-    index = faiss.index_factory(width, f"IVF{lists},PQ{code_bytes}np", faiss.METRIC_L2)
-    index.train(_sample(reader, 40 * max(lists, 256), seed=0))  # FAISS asks for 39 points a centroid
-    return index
+def _finished(reader: ConceptReader, folder: Path) -> InvertedLists | None:
+    receipt = Receipt.read(folder)
+    return None if receipt.recall_at_10 is None else InvertedLists(reader, folder, receipt.checksums.get(CODEBOOK, ""))
 
 
-def _recall(index: faiss.Index, reader: ConceptReader, *, k: int) -> float:
+def _first_writable(places: Sequence[Path]) -> Path:
+    for folder in places:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=folder).close()
+            return folder
+    raise UserError(
+        f"cannot write the index to {' or '.join(map(str, places))}: set XDG_CACHE_HOME to a folder of yours"
+    )
+
+
+def _build(reader: ConceptReader, folder: Path) -> InvertedLists:
+    """Writes whatever is missing or damaged, so it also resumes and repairs. A second process waits for the first."""
+    log.info("Building the index of %s concepts in %s, for this search and later ones", f"{reader.concepts:,}", folder)
+    with filelock.FileLock(folder / LOCK):
+        before = Receipt.read(folder)
+        sound = {name: expected for name, expected in before.checksums.items() if is_intact(folder / name, expected)}
+        receipt = Receipt(sound, before.recall_at_10 if sound == before.checksums else None)
+
+        def note(name: str) -> None:
+            receipt.checksums[name] = checksum(folder / name)
+            receipt.write(folder)
+
+        if CODEBOOK not in sound:
+            write_codebook(reader, folder)
+            note(CODEBOOK)
+        lists = InvertedLists(reader, folder, receipt.checksums[CODEBOOK])
+        missing = {block: len(ids) for block, ids in lists.blocks.items() if block.file not in sound}
+        with tqdm(total=sum(missing.values()), desc="index", unit=" concepts", unit_scale=True, delay=2) as bar:
+            for block in missing:
+                lists.write(block, bar.update)
+                note(block.file)
+        for leftover in set(folder.glob("*.array_record")) - {folder / block.file for block in lists.blocks}:
+            leftover.unlink()  # of another codebook
+        if receipt.recall_at_10 is None:
+            receipt.recall_at_10 = _recall(lists, reader, k=10)
+            receipt.write(folder)
+        return lists
+
+
+def _recall(lists: InvertedLists, reader: ConceptReader, *, k: int) -> float:
     """The share of a stored concept's k true neighbours, itself apart, that a search finds."""
-    queries = _sample(reader, RECALL_QUERIES, seed=1)
+    queries = sample(reader, RECALL_QUERIES, seed=1)
     best = np.full((len(queries), k + 1), -np.inf, np.float32)
     for span in reader.scan():
         cosines = np.hstack([best, queries @ unit(reader.vectors(*span)).T])
         best = np.partition(cosines, -k - 1, axis=1)[:, -k - 1 :]
-    _, found = search(index, reader, queries, k + 1)
+    _, found = lists.search(queries, k + 1, training_only=False)
     # By cosine and not by id, since a repeated text has many equally near copies.
     return float(np.mean(found[:, 1:] >= best.min(axis=1, keepdims=True) - 1e-6))

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from data_prep.checksums import digest
 from data_prep.errors import UserError
@@ -13,7 +12,6 @@ from data_prep.splits import HELD_OUT, Split, split_named
 
 MANIFEST = "dataset.json"
 STATISTICS = "statistics"
-INDEX = "index"
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,6 @@ class Manifest:
     domains: list[str] = field(default_factory=list)
     sources: list[StoredSource] = field(default_factory=list)
     statistics: dict[str, str] = field(default_factory=dict)  # a checksum for each edition that can still be opened
-    index: dict[str, Any] = field(default_factory=dict)
 
     @property
     def shards(self) -> list[Shard]:
@@ -67,14 +64,10 @@ class Manifest:
             names.append(digest([names[-1], source.domain, [shard.name for shard in source.shards]]))
         return names[1:]
 
-    def index_path(self, root: Path) -> Path:
-        return root / INDEX / f"{self.editions()[-1]}.faiss"
-
     def files(self, root: Path) -> dict[Path, str]:
         """Every file that readers need, with its checksum."""
         files = {path: expected for shard in self.shards for path, expected in shard.files(root).items()}
-        files |= {statistics_path(root, edition): expected for edition, expected in self.statistics.items()}
-        return files | {self.index_path(root): self.index["checksum"]}
+        return files | {statistics_path(root, edition): expected for edition, expected in self.statistics.items()}
 
     def write(self, root: Path) -> None:
         record = asdict(self)
@@ -88,6 +81,7 @@ class Manifest:
         record = read_record(root / MANIFEST, version=FORMAT, keys=("checksum",))
         if record.pop("checksum") != digest(record):
             raise UserError(f"{root / MANIFEST} is damaged or was edited: restore it, or prepare a new folder")
+        record.pop("index", None)  # `prepare` once built it
         record.pop("keyed_share", None)  # format 1 noted the shares that it had held out
         for source in record["sources"]:
             source.pop("held_out_share", None)

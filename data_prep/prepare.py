@@ -20,7 +20,7 @@ from data_prep.checksums import is_intact
 from data_prep.chunks import Chunker, Concepts, Seen
 from data_prep.dataset import Dataset
 from data_prep.document import Document
-from data_prep.embedding import BATCH_SUFFIX
+from data_prep.embedding import BATCH_SUFFIX, Embedder
 from data_prep.errors import UserError
 from data_prep.files import LOCK, require_vacant, sole_writer
 from data_prep.finish import finish
@@ -31,6 +31,7 @@ from data_prep.progress import Progress
 from data_prep.shards import RECEIPT, SHARDS
 from data_prep.space import Encoder
 from data_prep.splits import Split, Splitter
+from data_prep.workers import MOST_WORKERS, Workers
 from data_prep.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -45,9 +46,13 @@ def prepare(
     min_concepts: int = 2,
     max_concepts: int | None = None,
     part: Part | None = None,
+    workers: int | None = None,
 ) -> dict[str, Any]:
-    """Returns the data set's summary. A `part` writes only its share of the shards, and returns the counts of those."""
-    check_request(sources, out, min_concepts, max_concepts)
+    """Returns the data set's summary. A `part` writes only its share of the shards, and returns the counts of those.
+
+    `workers` is how many processes embed. The default is one for each GPU of an encoder that is `Reloadable`.
+    """
+    check_request(sources, out, min_concepts, max_concepts, workers)
     named = describe(sources, max_concepts)
     _claim(out, Manifest(encoder.space, min_concepts))
     with nullcontext() if part else sole_writer(out):
@@ -64,9 +69,10 @@ def prepare(
         size = sum(step.size for step in steps)
         parts = part.count if part else 1
         progress = Progress(out, size=size, width=encoder.space.width, limit=max_concepts, parts=parts)
-        with closing(Seen()) as seen, closing(Splitter()) as splitter, closing(progress):
+        pool = Workers(Embedder(encoder, split_document, min_concepts, out / WORK, progress), workers)
+        with closing(Seen()) as seen, closing(Splitter()) as splitter, closing(progress), closing(pool):
             chunker = Chunker(manifest, lambda document: split_document(document, encoder), seen, splitter)
-            stored = Writer(out, encoder, chunker, progress, part).write(steps)
+            stored = Writer(out, pool, chunker, progress, part).write(steps)
         if part:
             part.note_end(out)
             return _part_summary(out, part, [s for s, step in zip(stored, steps, strict=True) if step.changed])
@@ -79,7 +85,9 @@ def prepare(
         return Dataset(out).summary()
 
 
-def check_request(sources: Sequence[Source], out: Path | None, min_concepts: int, max_concepts: int | None) -> None:
+def check_request(
+    sources: Sequence[Source], out: Path | None, min_concepts: int, max_concepts: int | None, workers: int | None = None
+) -> None:
     """Refuses what can be refused at once, without an encoder."""
     if not sources:
         raise UserError("name at least one source")
@@ -87,6 +95,8 @@ def check_request(sources: Sequence[Source], out: Path | None, min_concepts: int
         raise UserError(f"--min-concepts must be at least 1, not {min_concepts}")
     if max_concepts is not None and max_concepts < (least := len(sources) * min_concepts):
         raise UserError(f"--max-concepts must be at least {least}, for a document from each source")
+    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MOST_WORKERS):
+        raise UserError(f"--workers takes a number from 1 to {MOST_WORKERS}, not {workers!r}")
     for source in sources:
         given_split(source)  # notices a wrong as=
         source.size()  # notices a missing one without reading it

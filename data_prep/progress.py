@@ -2,9 +2,6 @@
 
 import logging
 import shutil
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
@@ -19,6 +16,7 @@ class Progress:
         self._out, self._width, self._limit, self._parts = out, width, limit, parts
         self._unread = size / parts
         self._size = self._concepts = self._recalled = 0
+        self._has_announced = False
         self._bar: tqdm | None = None
 
     def skip(self, size: int) -> None:
@@ -33,21 +31,22 @@ class Progress:
     def recall(self, concepts: int) -> None:
         self._recalled += concepts
 
-    @contextmanager
-    def embedding(self, concepts: int) -> Iterator[None]:
-        total, began = self._total(), time.monotonic()
-        if self._bar is None:
-            disk = total * (2 * self._width + self._size / self._concepts)
+    def announce(self) -> None:
+        """Before a batch is embedded."""
+        if not self._has_announced:
+            total, self._has_announced = self._total(), True
             log.info(
-                "About %s concepts to embed: %s of disk and at most as much again for the index, with %s free",
+                "About %s concepts to embed: %s of disk, with %s free",
                 f"{total:,}",
-                tqdm.format_sizeof(disk, "B"),
+                tqdm.format_sizeof(total * (2 * self._width + self._size / self._concepts), "B"),
                 tqdm.format_sizeof(shutil.disk_usage(self._out).free, "B"),
             )
-        yield
+
+    def embedded(self, concepts: int, seconds: float) -> None:
+        total = self._total()
         if self._bar is None:
             if total > concepts:
-                log.info("About %s to go", tqdm.format_interval((time.monotonic() - began) * (total / concepts - 1)))
+                log.info("About %s to go on one device", tqdm.format_interval(seconds * (total / concepts - 1)))
             self._bar = tqdm(desc="embed", total=total, initial=concepts, unit=" concepts", unit_scale=True, delay=1)
         else:
             self._bar.total = total

@@ -125,9 +125,9 @@ def write_shard(folder: Path, content: Content, batches: Iterable[Batch]) -> Sha
             yield from (block.tobytes() for block in _blocks(batch.vectors, VECTORS))
 
     hashes = np.array([hash64(text.encode()) for text in texts], "<u8")
-    _write_column(folder, VECTORS, vector_records())
-    _write_column(folder, HASHES, (block.tobytes() for block in _blocks(hashes, HASHES)))
-    _write_column(folder, TEXTS, (json.dumps(block, ensure_ascii=False).encode() for block in _blocks(texts, TEXTS)))
+    write_column(folder, VECTORS, vector_records())
+    write_column(folder, HASHES, (block.tobytes() for block in _blocks(hashes, HASHES)))
+    write_column(folder, TEXTS, (json.dumps(block, ensure_ascii=False).encode() for block in _blocks(texts, TEXTS)))
     write_atomically(folder / TABLE, safetensors.numpy.save(content.table()))
     write_atomically(folder / FINGERPRINTS, safetensors.numpy.save(hashed([own for _, own in content.documents])))
     checksums = {file: checksum(folder / file) for file in (VECTORS.file, HASHES.file, TEXTS.file, TABLE, FINGERPRINTS)}
@@ -143,7 +143,7 @@ def _blocks(values: Sequence[str] | np.ndarray, column: Column) -> Iterator:
     return (values[start : start + column.block] for start in range(0, len(values), column.block))
 
 
-def _write_column(folder: Path, column: Column, records: Iterable[bytes]) -> None:
+def write_column(folder: Path, column: Column, records: Iterable[bytes]) -> None:
     partial = folder / (column.file + PARTIAL)
     writer = ArrayRecordWriter(str(partial), f"group_size:1,{column.compression}")
     for record in chain(records, [column.stamp(folder.name)]):

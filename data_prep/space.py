@@ -1,6 +1,6 @@
 """What a vector means, and the contract of whatever makes vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Protocol, runtime_checkable
 
@@ -76,3 +76,11 @@ class CountsUnknown(Protocol):
     def encode_and_count(self, texts: Sequence[str]) -> tuple[Float32[np.ndarray, "n width"], Int[np.ndarray, "n 2"]]:
         """As `encode`, and for each text its own tokens (no prompt, no special ones) and how many are unknown."""
         ...
+
+
+@runtime_checkable
+class Reloadable(Protocol):
+    """What an encoder may add, so that `prepare` can run a copy of it on each GPU."""
+
+    gpus: int  # how many it sees
+    reload: Callable[[], Encoder]  # is pickled, and called in a new process that sees one of them

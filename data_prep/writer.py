@@ -1,31 +1,30 @@
-"""Walks the sources, and writes each shard that is this process's and is not there yet."""
+"""Walks the sources, and has each shard written that is this part's and is not there yet."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
 from data_prep.chunks import Chunk, Chunker
-from data_prep.embedded import in_batches, require_in_space
-from data_prep.embedding import BATCH, Embedding
 from data_prep.errors import UserError
-from data_prep.files import sole_writer
 from data_prep.manifest import StoredSource
-from data_prep.parts import WORK, Part
+from data_prep.parts import Part
 from data_prep.plan import Source, Step
 from data_prep.progress import Progress
 from data_prep.reader import shard_fingerprints
-from data_prep.shards import SHARDS, Batch, Shard, finished_shard, write_shard
-from data_prep.space import Encoder
+from data_prep.shards import SHARDS, Shard, finished_shard
 from data_prep.splits import SplitIndex
+from data_prep.workers import Workers
+
+Pending = list[Callable[[], Shard]]
 
 
 @dataclass(frozen=True)
 class Writer:
     out: Path
-    encoder: Encoder
+    workers: Workers
     chunker: Chunker
     progress: Progress
     part: Part | None
@@ -40,7 +39,7 @@ class Writer:
             unchecked = self.part or (step.source and changed)
             damaged = [] if unchecked else [shard for shard in step.stored.shards if not shard.is_intact(self.out)]
             if step.source and (changed or damaged):
-                stored, used = self._walk(step.source, step.stored, room and room // step.stored.sharers)
+                stored, pending, used = self._walk(step.source, step.stored, room and room // step.stored.sharers)
             elif damaged:
                 raise UserError(
                     f"{damaged[0].folder(self.out)} is damaged: to repair it, name its source, {step.stored.name!r} "
@@ -48,23 +47,23 @@ class Writer:
                 )
             else:
                 self.progress.skip(step.size)
-                stored, used = self._keep(step.stored), step.stored.concepts
+                stored, pending, used = self._keep(step.stored), None, step.stored.concepts
             inherited = room - used if room is not None and stored.sharers > 1 else None
-            sources.append(stored)
-        return sources
+            sources.append((stored, pending))
+        self.workers.join()
+        return [_with_shards(*source) for source in sources]
 
-    def _walk(self, source: Source, stored: StoredSource, quota: int | None) -> tuple[StoredSource, int]:
+    def _walk(self, source: Source, stored: StoredSource, quota: int | None) -> tuple[StoredSource, Pending, int]:
         """Also says how much of the quota all the parts together use."""
         for shard in stored.shards:
             with suppress(UserError):  # the splits of a lost shard follow from its text again
                 self._note_splits(shard, stored, self.chunker.splitter.before)
-        shards, left_out, used = [], Counter[str](), 0
+        pending, left_out, used = [], Counter[str](), 0
         for chunk in self.chunker.chunks(source.documents(), stored, quota, left_out):
             used += self.chunker.used(chunk)
             if self.part is None or self.part.owns(next(self._numbers)):
-                shards.append(self._shard(chunk))
-                left_out.update(shards[-1].left_out)
-        return replace(stored, shards=shards, left_out=dict(sorted(left_out.items()))), used
+                pending.append(self._shard(chunk))
+        return replace(stored, left_out=left_out), pending, used
 
     def _keep(self, stored: StoredSource) -> StoredSource:
         for shard in stored.shards:
@@ -77,20 +76,18 @@ class Writer:
         fingerprints, _ = shard_fingerprints(self.out, shard)
         index.add_all(fingerprints, shard.table(self.out)["split"], given=source.is_held_out)
 
-    def _shard(self, chunk: Chunk) -> Shard:
+    def _shard(self, chunk: Chunk) -> Callable[[], Shard]:
+        """Gives the shard, once the workers are done."""
         folder = self.out / SHARDS / self.chunker.name(chunk)
-        with sole_writer(folder):
-            if shard := finished_shard(folder):
-                self.progress.skip(chunk.size)
-                return shard
-            content = self.chunker.content(chunk)
-            if content.embedded:
-                require_in_space(content.embedded, self.encoder)
-                self.progress.skip(chunk.size)
-                return write_shard(folder, content, map(Batch, in_batches(content.embedded, BATCH)))
-            texts = content.texts()
-            self.progress.begin_shard(chunk.size, len(texts))
-            embedding = Embedding(texts, self.encoder, self.out / WORK)
-            shard = write_shard(folder, content, embedding.batches(self.progress))
-            embedding.discard()
-            return shard
+        if shard := finished_shard(folder):
+            self.progress.skip(chunk.size)
+            return lambda: shard
+        return self.workers.submit(folder, chunk).result
+
+
+def _with_shards(stored: StoredSource, pending: Pending | None) -> StoredSource:
+    if pending is None:
+        return stored
+    shards = [shard() for shard in pending]
+    left_out = sum((Counter(shard.left_out) for shard in shards), Counter(stored.left_out))
+    return replace(stored, shards=shards, left_out=dict(sorted(left_out.items())))

@@ -44,6 +44,7 @@ def embed(
     min_concepts: int = 2,
     max_concepts: int | None = None,
     part: str | None = None,
+    workers: int | None = None,
     preview: bool = False,
 ) -> Result:
     """`prepare`, but it gives a summary. It can do only share `I/N`, or only show how documents would be split."""
@@ -55,7 +56,7 @@ def embed(
         from data_prep.sources import sources_of
 
         share, folder = None if part is None else Part.parse(part), None if out is None else local_path(out)
-        preparing.check_request(listed := sources_of(sources), folder, min_concepts, max_concepts)
+        preparing.check_request(listed := sources_of(sources), folder, min_concepts, max_concepts, workers)
         space = _recorded_space(like, folder if encoder is None else None, max_tokens, prefix)
         if not (space or encoder) and any(source.kind == "vectors" for source in listed):
             raise UserError("name the encoder that made the vectors, with --encoder or --like")
@@ -65,7 +66,7 @@ def embed(
         if preview or folder is None:
             return previewing.preview(listed, chosen, min_concepts=min_concepts)
         limits: dict[str, Any] = {"min_concepts": min_concepts, "max_concepts": max_concepts, "part": share}
-        return preparing.prepare(listed, folder, chosen, **limits)
+        return preparing.prepare(listed, folder, chosen, workers=workers, **limits)
 
 
 def train(config: PathLike | Mapping[str, Any], data: Data, out: PathLike, **options: Any) -> "Model":

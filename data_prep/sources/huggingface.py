@@ -86,6 +86,11 @@ class HuggingFace:
             remedy = "check the name, and ,config= and ,split= after it"
             if "scripts are no longer supported" in cause:
                 remedy = "a loading script is never run; for the Hub's Parquet copy, add ,revision=refs/convert/parquet"
+            elif "is a gated dataset" in cause or "Cannot access gated repo" in cause:
+                remedy = (
+                    f"it is gated, so accept its terms at https://huggingface.co/datasets/{self.location}, "
+                    "and then run `hf auth login` or set HF_TOKEN"
+                )
             raise UserError(f"hf:{self.location} cannot be read ({cause}): {remedy}") from error
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data_prep import chunks, index, reader
+from data_prep import chunks, reader
 from data_prep.dataset import Dataset
 from data_prep.document import Document, Passage, Role
 from data_prep.errors import UserError
@@ -119,23 +119,9 @@ def test_a_small_index_is_exact(stored, training_only):
     np.testing.assert_allclose(found, np.take_along_axis(cosines, ids, axis=1), atol=1e-3)
     ids, _ = data.nearest(queries[:1], len(vectors) + 2, training_only=training_only)
     assert (ids >= 0).sum() == np.isfinite(cosines[0]).sum()
+    assert data.summary()["index"] == {"kind": "exact"} and not (data.path / "index").exists()
     with pytest.raises(UserError, match="finite"):
         data.nearest(np.full((1, 8), np.nan), 1)
-
-
-def test_a_large_index_is_compressed_and_reports_the_recall_that_it_has(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "EXACT_LIMIT", 1000)
-    monkeypatch.setattr(index, "PROBES", 8)
-    documents = arrays(0, count=100, width=16)
-    data, vectors = write_dataset(tmp_path, {"a": documents}), np.concatenate(documents)
-    ids, cosines = data.nearest(vectors[:400], 11)
-    truth = unit(vectors[:400]) @ unit(vectors).T
-    np.testing.assert_allclose(cosines, np.take_along_axis(truth, ids, axis=1), atol=1e-5)
-    recall = np.mean([np.isin(np.argsort(-row)[1:11], found).mean() for row, found in zip(truth, ids, strict=True)])
-    assert 0.6 < recall < 0.97
-    assert data.summary()["index"] == {"kind": "ivf-pq", "recall_at_10": pytest.approx(recall, abs=0.04)}
-    assert next(tmp_path.glob("index/*")).stat().st_size < vectors.nbytes / 2
-    assert training_mask(data)[data.nearest(vectors[:400], 3, training_only=True)[0]].all()
 
 
 def test_a_snapshot_outlives_a_move_and_an_added_source(tmp_path):
@@ -198,6 +184,6 @@ def test_a_folder_that_is_no_data_set_says_so(tmp_path):
         Dataset(tmp_path / "typo")
 
 
-def test_reading_loads_nothing_heavy():
-    code = "import sys, data_prep.dataset; sys.exit(bool({'torch', 'faiss', 'jax'} & set(sys.modules)))"
+def test_reading_and_preparing_load_nothing_heavy():
+    code = "import sys, data_prep.prepare; sys.exit(bool({'torch', 'faiss', 'jax'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

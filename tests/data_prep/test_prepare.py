@@ -145,7 +145,7 @@ def test_a_broken_line_harms_nothing_and_mending_it_is_enough(tmp_path):
     assert encoder.texts < 100
 
 
-@pytest.mark.parametrize("pattern", ["vectors.*", "texts.*", "hashes.*", "documents.*", "*.faiss", "statistics/*"])
+@pytest.mark.parametrize("pattern", ["vectors.*", "texts.*", "hashes.*", "documents.*", "statistics/*"])
 def test_running_again_repairs_damage(tmp_path, pattern):
     sources, encoder = (source("a"), source("b")), Counting()
     run(tmp_path, *sources, max_concepts=333)

@@ -1,13 +1,16 @@
 """A split follows the text, near-copies stay together, and `as=` overrides both."""
 
 import json
+import unicodedata
 
 import numpy as np
 import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from data_prep.dataset import Dataset
 from data_prep.errors import UserError
-from data_prep.fingerprints import Fingerprints, copies_among, fingerprints
+from data_prep.fingerprints import Fingerprints, copies_among, fingerprints, normalised
 from data_prep.prepare import prepare
 from data_prep.sources import Source, Texts, sources_of
 from data_prep.splits import COPIES_GIVEN, COPIES_SEVERAL, Split, split_of_key
@@ -152,3 +155,11 @@ def test_a_part_is_found_in_its_book_and_a_book_in_its_parts_but_a_quotation_is_
     assert copies_among(Fingerprints.of([part, quoting]), [Fingerprints.of([BOOK])]).tolist() == [True, False]
     parts = [Fingerprints.of([BOOK[start : start + 2_000]]) for start in range(0, len(BOOK), 2_000)]
     assert copies_among(Fingerprints.of([BOOK]), parts).all() and not copies_among(Fingerprints.of([BOOK]), parts[:3])
+
+
+@settings(deadline=None)
+@given(st.text(st.sampled_from("aZ 9_.ßİΣﬁ½é\u0301\u0323…“漢㎒\ud800"), max_size=30))
+def test_the_quick_normalisation_is_the_plain_one(text):
+    letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text)))
+    assume(letters)
+    assert normalised(text) == letters.casefold().encode()

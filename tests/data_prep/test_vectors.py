@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from data_prep import chunks, writer
+from data_prep import chunks, embedding
 from data_prep.chunks import DUPLICATE, TOO_SHORT
 from data_prep.dataset import Dataset
 from data_prep.errors import UserError
@@ -24,7 +24,7 @@ LENGTHS = [{"length": len(texts)} for texts in TEXTS]
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "SMALLEST", 1200)
-    monkeypatch.setattr(writer, "BATCH", 32)
+    monkeypatch.setattr(embedding, "BATCH", 32)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

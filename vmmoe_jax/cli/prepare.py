@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prefix", default="", metavar="TEXT", help="what the encoder wants before each text, such as 'query: '")
     add("--min-concepts", type=int, default=2, metavar="N", help="leave out shorter documents (default: 2)")
     add("--max-concepts", type=int, metavar="N", help="take at most this many, shared among the sources named")
+    add("--workers", type=int, metavar="N", help="processes that embed (default: one for each visible GPU)")
     add("--part", metavar="I/N", help="do share I of N, counted from 0; afterwards run once without --part")
 
 
@@ -48,11 +49,13 @@ def render(summary: dict[str, Any]) -> str:
         when = f"When the other parts are done ({missing} to go)" if missing else "All parts are done. Now"
         return f"Part {summary['part']}: {totals}\n{when} run the same command without --part."
     space, index = summary["space"], summary["index"]
-    recall = f", recall@10 {index['recall_at_10']:.3f}" if "recall_at_10" in index else ""
+    state = "" if index["kind"] == "exact" else ", to be built by the first search"
+    if "recall_at_10" in index:
+        state = f", recall@10 {index['recall_at_10']:.3f}"
     blocks = [
         f"{totals}\n"
         f"space: {printable(space['encoder'])}, {space['width']} wide, at most {space['max_tokens']} tokens a concept\n"
-        f"index: {index['kind']}{recall}",
+        f"index: {index['kind']}{state}",
         _counts("domain", summary["domains"]),
         _counts("split", summary["splits"]),
         *_left_out(summary),

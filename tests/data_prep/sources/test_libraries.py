@@ -72,7 +72,7 @@ def test_tfds_is_read_by_name_or_folder_without_tensorflow(build, tmp_path):
     assert "tensorflow" not in sys.modules
     for spec, message in [
         ("tfds:wikipedia,split=dev", "has the splits"),
-        ("tfds:scientific_papers/arxiv", "tfds build scientific_papers/arxiv"),
+        ("tfds:scientific_papers/arxiv", "tfds build scientific_papers/arxiv.*needs TensorFlow"),
     ]:
         with pytest.raises(UserError, match=message):
             Source.parse(spec)
@@ -110,6 +110,16 @@ def test_a_hugging_face_repository_is_streamed_and_its_schema_recognised(dataset
     datasets.Dataset.from_list([{"text": "One."}]).to_parquet(folder / "data/train-00000-of-00001.parquet")
     assert source.fingerprint() != before
     assert [d.passages for d in source.documents()] == [(Passage("One."),)]
+
+
+@pytest.mark.parametrize("cause", ["Dataset 'a/b' is a gated dataset on the Hub.", "Cannot access gated repo for url"])
+def test_a_gated_data_set_says_how_to_get_access(monkeypatch, cause):
+    def refuse(*_):
+        raise OSError(cause)
+
+    monkeypatch.setattr("data_prep.sources.huggingface._hub_entry", refuse)
+    with pytest.raises(UserError, match=r"accept its terms at https://huggingface.co/datasets/a/b.*HF_TOKEN"):
+        Source.parse("hf:a/b").fingerprint()
 
 
 def test_a_loading_script_is_never_run(datasets, tmp_path):
