@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import stat
 from pathlib import Path
 
 from data_prep.errors import UserError
+from data_prep.files import exists
+from data_prep.retries import retried
 
 
 def damaged(path: Path) -> UserError:
@@ -20,13 +23,14 @@ def hash64(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
+@retried
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_intact(path: Path, expected: str) -> bool:
-    return path.is_file() and checksum(path) == expected
+    return exists(path, stat.S_ISREG) and checksum(path) == expected
 
 
 def require_intact(path: Path, expected: str) -> Path:

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import filelock
 
 from data_prep.errors import UserError
+from data_prep.retries import retried
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+COMPILED = ".compiled"  # the compilation cache of a run with many processes
 
 
 def user_cache() -> Path:
@@ -30,6 +33,44 @@ def local_path(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
+@retried
+def exists(path: Path, kind: Callable[[int], object] = bool) -> bool:
+    """`Path.exists`, `is_file` and `glob` take some failures for absence, and more of them in newer Pythons."""
+    try:
+        return bool(kind(path.stat().st_mode))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+@retried
+def entries(folder: Path) -> list[Path]:
+    """Empty if the folder is absent, and never because it could not be listed."""
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@retried
+def read_bytes(path: Path) -> bytes:
+    return path.read_bytes()
+
+
+def append(path: Path, content: bytes) -> None:
+    """Closes the file, since a mounted bucket uploads only then. A retry first cuts off what the failure left."""
+    end = None
+
+    @retried
+    def attempt() -> None:
+        nonlocal end
+        with path.open("ab") as file:
+            end = file.tell() if end is None else file.truncate(end)
+            file.write(content)
+
+    attempt()
+
+
+@retried
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a restart after a kill, sees the old file or the whole new one."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
@@ -52,7 +93,7 @@ def read_record(path: Path, *, version: int, keys: tuple[str, ...] = ()) -> dict
 def read_versioned(path: Path, *, version: int, keys: tuple[str, ...] = ()) -> tuple[dict[str, Any], int]:
     """The same, and the format that it was stored in."""
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(read_bytes(path))
         stored = record.pop("format")
         if stored > version:
             raise UserError(f"{path} has format {stored}, and this release reads up to {version}: upgrade VMMoE")
@@ -65,8 +106,9 @@ def read_versioned(path: Path, *, version: int, keys: tuple[str, ...] = ()) -> t
 
 def require_vacant(folder: Path, *, what: str) -> None:
     """Refuses to start `what` in a place that holds anything but a killed start's leftovers."""
-    if folder.exists() and (
-        not folder.is_dir() or any(entry.name != LOCK and entry.suffix != PARTIAL for entry in folder.iterdir())
+    if exists(folder) and (
+        not exists(folder, stat.S_ISDIR)
+        or any(entry.name not in (LOCK, COMPILED) and entry.suffix != PARTIAL for entry in entries(folder))
     ):
         raise UserError(f"{folder} already exists and is not {what}: choose a new or empty folder")
 
@@ -74,10 +116,14 @@ def require_vacant(folder: Path, *, what: str) -> None:
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
     """Holds an operating-system lock on the folder, which a killed process gives up by itself."""
+    with _lock(folder):
+        yield
+
+
+@retried
+def _lock(folder: Path) -> filelock.AcquireReturnProxy:
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise UserError(f"another process is writing to {folder}") from error
-    with held:
-        yield
+        return filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:  # a `TimeoutError`, which as the cause would make this transient
+        raise UserError(f"another process is writing to {folder}") from None

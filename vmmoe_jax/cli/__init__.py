@@ -13,10 +13,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any, NoReturn
 
 from data_prep.errors import Incomplete, UserError
-from data_prep.files import user_cache
+from data_prep.files import COMPILED, local_path, user_cache
+from data_prep.retries import exit_status, first_line
 from vmmoe_jax.cli.text import escaped
 from vmmoe_jax.registry import import_plugin
 
@@ -77,7 +79,7 @@ class _Escaping(logging.Formatter):
         return escaped(super().format(record))
 
 
-def set_up_process(command: str) -> None:
+def set_up_process(command: str, shared_run: Path | None = None) -> None:
     """What a command may decide and a library may not. The user's own environment wins."""
     for package in ("vmmoe_jax", "data_prep"):
         logger = logging.getLogger(package)
@@ -88,7 +90,9 @@ def set_up_process(command: str) -> None:
     for library in ("absl", "asyncio"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_abandoned
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(user_cache() / "compiled"))
+    # Only one process of a job writes this cache, so it must lie where every host, and a new pod, can read it.
+    compiled = local_path(shared_run).absolute() / COMPILED if shared_run else user_cache() / "compiled"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(compiled))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     if command != "train":  # the others may share the GPU with PyTorch, and JAX would claim most of it at once
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -106,15 +110,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = words[0] if words and words[0] in COMMANDS else overview_parser().parse_args(words[:1] or ["-h"]).name
     # Subparsers cannot take `key=value` words after an option, which intermixed parsing can.
     args = command_parser(name).parse_intermixed_args(words[1:])
-    set_up_process(name)
     try:
+        set_up_process(name, args.out if name == "train" and (args.distributed or args.coordinator) else None)
         with redirect_stdout(sys.stderr):  # stdout is for the result, whatever a library prints
             result = call(args)
     except Incomplete as error:  # the stages before the failure are still worth printing
         result = error.result
-    except (UserError, OSError) as error:
-        print(escaped(f"vmmoe {name}: {error}"), file=sys.stderr)
-        return getattr(error, "status", 2)
+    except Exception as error:
+        if (status := exit_status(error)) == 1:
+            raise
+        message = error if isinstance(error, UserError | OSError) else first_line(error)
+        print(escaped(f"vmmoe {name}: {message}"), file=sys.stderr)
+        return status
     except KeyboardInterrupt:
         print(f"vmmoe {name}: interrupted", file=sys.stderr)
         return 130

@@ -1,9 +1,12 @@
 """A run's checkpoints: the latest two in full, and the weights that validated best. Saving is asynchronous."""
 
+import errno
 import functools
 import json
 import logging
 import operator
+import stat
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,14 +16,16 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from data_prep import retries
 from data_prep.checksums import digest
-from data_prep.errors import UserError
-from data_prep.files import write_atomically
+from data_prep.errors import Transient, UserError
+from data_prep.files import entries, exists, write_atomically
+from data_prep.retries import error_code, first_line, is_transient, retried
 from vmmoe_jax import migrations
 from vmmoe_jax.model.definition import Weights
 from vmmoe_jax.training import cluster
 from vmmoe_jax.training.integrity import all_finite, checksums
-from vmmoe_jax.training.run import BEST, LATEST, SCORE, Damaged, read_facts, read_json, saved_steps
+from vmmoe_jax.training.run import BEST, LATEST, SCORE, Damaged, read_facts, read_json, saved_steps, unsteady
 
 if TYPE_CHECKING:
     from vmmoe_jax.training.step import TrainState
@@ -32,44 +37,84 @@ _KEEP: dict[str, dict[str, Any]] = {
     LATEST: {"max_to_keep": 2},
     BEST: {"max_to_keep": 1, "best_fn": operator.itemgetter("score"), "best_mode": "max"},
 }
+# Orbax asks `os.path.exists`, which takes any failure for absence. So these say nothing of the store's health.
+_INCONCLUSIVE = (None, errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
 
 
-def _cause(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [source locations")[0][:400]
+def _look_over(folder: Path) -> None:
+    """Raises if the store does not answer for every file."""
+    for entry in entries(folder):
+        if exists(entry, stat.S_ISDIR):
+            _look_over(entry)
 
 
-def _read(folder: Path, target: Any) -> Any:
-    """One item of a checkpoint, verified, in the shapes and shardings of `target`."""
-
-    def require(sound: bool, cause: str) -> None:
-        """Where processes read together, all go on or none does."""
-        together = not all(like.sharding.is_fully_addressable for like in jax.tree.leaves(target))
-        if cluster.anywhere(not sound) if together else not sound:
-            raise Damaged(folder.parent, "another process cannot read it" if sound else cause)
-
-    expected, tree, cause = read_facts(folder.parent).get("checksums"), None, ""
+@retried
+def _restored(folder: Path, target: Any) -> Any:
+    """None if the files, and not the store or this machine, seem to be at fault."""
     try:
         arguments = ocp.args.StandardRestore(target)
-        tree = ocp.StandardCheckpointHandler().restore(epath.Path(folder.resolve()), args=arguments)
+        return ocp.StandardCheckpointHandler().restore(epath.Path(folder.resolve()), args=arguments)
     except Exception as error:  # Orbax and TensorStore have no one type for a damaged file
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        if error_code(error) not in _INCONCLUSIVE:
+            raise UserError(f"the checkpoint {folder.parent} cannot be read ({first_line(error)})") from error
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in f"{error} {first_line(error)}":
             raise UserError(f"the checkpoint {folder.parent} does not fit in this device's memory") from error
         log.debug("reading %s failed", folder, exc_info=True)
-        cause = f"a file in {folder.name}/ is missing or cannot be read"
-    require(not cause, cause)
-    if expected is None:  # it is from before there were any
-        require(all_finite(tree), "it holds NaN or infinity")
-    else:
-        require(checksums(tree) == expected[folder.name], f"a checksum in {folder.name}/ is wrong")
-    return tree
+    _look_over(folder)
+    return None
 
 
-def _format(checkpoint: Path) -> int:
-    return migrations.checkpoint_format(read_facts(checkpoint))
+def _is_shared(target: Any) -> bool:
+    return not all(like.sharding.is_fully_addressable for like in jax.tree.leaves(target))
 
 
-def read_weights(checkpoint: Path, shapes: Mapping[str, Any]) -> Weights:
-    return migrations.read_weights(functools.partial(_read, checkpoint / "weights"), shapes, _format(checkpoint))
+def _read(folder: Path, facts: Mapping[str, Any], target: Any) -> Any:
+    """One item of a checkpoint, verified, in the shapes and shardings of `target`.
+
+    Where processes read together, all go on, all read again or all raise the same error.
+    """
+    shared = _is_shared(target)
+    anywhere = cluster.anywhere if shared else bool
+    restored, faults = functools.partial(_restored, folder, target), []
+    for wait in (0, retries.FIRST_WAIT):
+        time.sleep(wait)
+        tree, found = cluster.together(restored) if shared else restored(), None
+        if anywhere(tree is None):
+            unread = f"a file in {folder.name}/ is missing or cannot be read"
+            cause = unread if tree is None else "another process cannot read it"
+        elif "checksums" in facts:
+            found = checksums(tree)
+            cause = "" if found == facts["checksums"][folder.name] else f"a checksum in {folder.name}/ is wrong"
+        else:  # it is from before there were any
+            cause = "" if all_finite(tree) else "it holds NaN or infinity"
+        if not cause:
+            return tree
+        faults.append((cause, found))
+        del tree  # the devices may not hold two
+    raise unsteady(folder) if anywhere(faults[0] != faults[1]) else Damaged(folder.parent, cause)
+
+
+def read_weights(checkpoint: Path, shapes: Mapping[str, Any], facts: Mapping[str, Any] | None = None) -> Weights:
+    facts = facts or read_facts(checkpoint)
+    read = functools.partial(_read, checkpoint / "weights", facts)
+    return migrations.read_weights(read, shapes, migrations.checkpoint_format(facts))
+
+
+def _alike(read: Callable[..., Item], path: Path, *arguments: Any) -> Item:
+    """What every process reads at `path`. It is `Damaged` only if it is so to all."""
+
+    def outcome() -> Item | Damaged:
+        try:
+            return read(path, *arguments)
+        except Damaged as error:
+            return error
+
+    found = cluster.together(outcome)
+    if not cluster.same_everywhere(None if isinstance(found, Damaged) else found):
+        raise unsteady(path)
+    if isinstance(found, Damaged):
+        raise found
+    return found
 
 
 class Checkpoints:
@@ -92,39 +137,38 @@ class Checkpoints:
         """The newest state that can be read, if the run has any. A best checkpoint that has no score is given one."""
 
         def best(folder: Path) -> Path:
-            read_weights(folder, shapes.weights)
-            if (folder / SCORE).exists():
-                read_json(folder, SCORE)
+            read_weights(folder, shapes.weights, _alike(read_facts, folder))
+            if _alike(exists, folder / SCORE):
+                _alike(read_json, folder, SCORE)
             return folder
 
         def whole(folder: Path) -> "TrainState":
-            read = functools.partial(_read, folder / "rest")
-            rest = migrations.read_rest(read, shapes._replace(weights={}), _format(folder))
-            return rest._replace(weights=read_weights(folder, shapes.weights))
+            facts = _alike(read_facts, folder)
+            read = functools.partial(_read, folder / "rest", facts)
+            rest = migrations.read_rest(read, shapes._replace(weights={}), migrations.checkpoint_format(facts))
+            return rest._replace(weights=read_weights(folder, shapes.weights, facts))
 
         found, damaged_best = self._newest(BEST, best)
         state, damaged = self._newest(LATEST, whole)
         if damaged and state is None:
-            raise UserError(f"every checkpoint in {self.run / LATEST} is damaged, or cannot be read")
+            raise UserError(f"every checkpoint in {self.run / LATEST} is damaged")
         for folder in [*damaged, *damaged_best] if cluster.is_leader() else ():
             aside = folder.rename(self.run / f"damaged-{folder.name}-{folder.stat().st_mtime_ns}")
             log.warning("the checkpoint %s is damaged, and is now %s", folder, aside)
-        if found and cluster.anywhere(not (found / SCORE).exists()):
+        if found and not _alike(exists, found / SCORE):
             metrics = json.dumps({"score": score(read_weights(found, shapes.weights))})
             if cluster.is_leader():
-                (found / SCORE).parent.mkdir(exist_ok=True)
+                retried((found / SCORE).parent.mkdir)(exist_ok=True)
                 write_atomically(found / SCORE, metrics.encode())
         return state
 
     def _newest(self, name: str, read: Callable[[Path], Item]) -> tuple[Item | None, list[Path]]:
-        """What the newest checkpoint that every process can read holds, and the newer ones."""
+        """What the newest checkpoint that is not damaged holds, and the newer ones."""
         damaged: list[Path] = []
-        for step in reversed(saved_steps(self.run / name)):
-            folder, item = self.run / name / str(step), None
+        for step in reversed(_alike(saved_steps, self.run / name)):
+            folder = self.run / name / str(step)
             with suppress(Damaged):
-                item = read(folder)
-            if not cluster.anywhere(item is None):
-                return item, damaged
+                return read(folder), damaged
             damaged.append(folder)
         return None, damaged
 
@@ -157,11 +201,15 @@ class Checkpoints:
 
     @contextmanager
     def _failure_explained(self) -> Iterator[None]:
-        """A save fails in the background, and is heard of at the next one or at the end."""
+        """A save fails in the background, and is heard of at the next one or at the end.
+
+        It is not retried: its state is gone by then, and the other processes may be past Orbax's barriers.
+        """
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            raise UserError(
-                f"a checkpoint could not be saved in {self.run} ({_cause(error)}). "
+            kind = Transient if is_transient(error) or error_code(error) in _INCONCLUSIVE else UserError
+            raise kind(
+                f"a checkpoint could not be saved in {self.run} ({first_line(error)}). "
                 "Earlier ones are intact: the same command resumes from them"
             ) from error

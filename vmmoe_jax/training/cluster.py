@@ -9,13 +9,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from data_prep.errors import UserError
+from data_prep.checksums import hash64
+from data_prep.errors import Transient, UserError
+from data_prep.retries import exit_status, is_transient
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 class Stopped(UserError):
@@ -39,6 +46,7 @@ def joined(coordinator: str | None, processes: int | None, process_id: int | Non
         )
     except ValueError as error:
         raise UserError(f"JAX found no cluster ({error}): give --coordinator, --processes and --process-id") from error
+    log.info("This is process %d of %d", jax.process_index(), jax.process_count())  # the launchers' `logs` look for it
     if not is_leader():
         logging.getLogger("vmmoe_jax").setLevel(logging.WARNING)
     stdout = os.dup(1)
@@ -49,7 +57,7 @@ def joined(coordinator: str | None, processes: int | None, process_id: int | Non
         raise
     except BaseException as error:
         # JAX's own exit waits for every peer, and they may be waiting for this process inside a step.
-        atexit.register(_leave_abruptly, 2 if isinstance(error, UserError | OSError) else 1)
+        atexit.register(_leave_abruptly, exit_status(error))
         raise
     finally:
         os.dup2(stdout, 1)
@@ -84,6 +92,27 @@ def anywhere(flag: bool) -> bool:
 
 def barrier() -> None:
     anywhere(False)
+
+
+def same_everywhere(value: object) -> bool:
+    """By its `repr`. The processes differ if some bit of its hash is set in one and clear in another."""
+    code = hash64(repr(value).encode())
+    return sum(poll([code >> place & 1 == bit for place in range(64) for bit in (0, 1)])()) == 64
+
+
+def together(work: Callable[[], Result]) -> Result:
+    """Runs `work`, which holds no collective. If it fails in any process it fails in all, with one status."""
+    try:
+        result = work()
+    except (UserError, OSError) as error:
+        _, lasting = poll([True, not is_transient(error)])()
+        if not (lasting and is_transient(error)):
+            raise
+    else:
+        failed, lasting = poll([False, False])()
+        if not failed:
+            return result
+    raise (UserError if lasting else Transient)("another process could not use the storage: see its log")
 
 
 @functools.cache

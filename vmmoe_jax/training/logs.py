@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from data_prep.errors import UserError
-from data_prep.files import write_atomically
+from data_prep.files import append, write_atomically
+from data_prep.retries import retried
 from vmmoe_jax.metrics import Metrics, computed
 from vmmoe_jax.training.run import METRICS, TENSORBOARD, Folder
 from vmmoe_jax.training.tensorboard import EventWriter, metric_writers
@@ -66,14 +67,14 @@ class Log:
         self.lines, self.steps, self.unit, self.shown = run.folder / METRICS, steps, unit, shown
         kept = (json.dumps(line) + "\n" for line in run.history() if line["step"] <= resumed_at)
         write_atomically(self.lines, "".join(kept).encode())
-        self.events = metric_writers.AsyncWriter(EventWriter(run.folder / TENSORBOARD, resumed_at=resumed_at))
+        events = retried(EventWriter)(run.folder / TENSORBOARD, resumed_at=resumed_at)  # each attempt has its own file
+        self.events = metric_writers.AsyncWriter(events)
 
     def close(self) -> None:
         self.events.close()
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
-        with self.lines.open("a") as file:  # closed each time, since a mounted bucket uploads only then
-            file.write(json.dumps({"step": step, **values}) + "\n")
+        append(self.lines, (json.dumps({"step": step, **values}) + "\n").encode())
         self.events.write_scalars(step, dict(_scalars(values)))
         unit, names = self.unit, self.shown
         shown = [f"step {step}/{self.steps}", *(f"{n} {values[n]:.3f}" for n in names if n in values)]

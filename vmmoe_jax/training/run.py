@@ -3,16 +3,19 @@
 import dataclasses
 import json
 import logging
+import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_prep import retries
 from data_prep.checksums import digest
 from data_prep.dataset import Dataset
-from data_prep.errors import UserError
-from data_prep.files import read_record, read_versioned, require_vacant, write_record
+from data_prep.errors import Transient, UserError
+from data_prep.files import entries, exists, read_bytes, read_record, read_versioned, require_vacant, write_record
 from data_prep.lineage import Lineage
 from data_prep.space import Space
 from vmmoe_jax import migrations
@@ -33,7 +36,7 @@ _OPTIONAL = ("model.reranker", "model.endings", "model.extra_heads")  # which `-
 
 
 class Damaged(UserError):
-    """A checkpoint that cannot be read."""
+    """A checkpoint that is read wrong in the same way twice, from a store that answers."""
 
     def __init__(self, checkpoint: Path, cause: str) -> None:
         super().__init__(f"the checkpoint {checkpoint} is damaged ({cause}): `train` sets it aside")
@@ -41,21 +44,30 @@ class Damaged(UserError):
 
 def saved_steps(folder: Path) -> list[int]:
     """Orbax renames a checkpoint to its bare step number only once it is whole."""
-    return sorted(int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal())
+    return sorted(int(entry.name) for entry in entries(folder) if entry.name.isdecimal())
 
 
 def read_json(checkpoint: Path, name: str) -> dict[str, Any]:
-    try:
-        return json.loads((checkpoint / name).read_bytes())
-    except (ValueError, OSError) as error:
-        raise Damaged(checkpoint, f"{name} is missing or cannot be read") from error
+    """Facts or a score. Only bytes that are wrong in the same way on a second read count as damage."""
+    path, wrong = checkpoint / name, []
+    for wait in (0, retries.FIRST_WAIT):
+        time.sleep(wait)
+        content, cause = read_bytes(path) if exists(path) else b"", f"{name} is missing or cannot be read"
+        with suppress(ValueError):
+            record = json.loads(content)
+            if not migrations.has_checksums(record) or record.pop("digest", None) == digest(record):
+                return record
+            cause = f"the checksum of {name} is wrong"
+        wrong.append(content)
+    raise Damaged(checkpoint, cause) if wrong[0] == wrong[1] else unsteady(path)
 
 
 def read_facts(checkpoint: Path) -> dict[str, Any]:
-    facts = read_json(checkpoint, FACTS)
-    if migrations.has_checksums(facts) and facts.pop("digest", None) != digest(facts):
-        raise Damaged(checkpoint, f"the checksum of {FACTS} is wrong")
-    return facts
+    return read_json(checkpoint, FACTS)
+
+
+def unsteady(path: Path) -> Transient:
+    return Transient(f"two reads of {path} disagree, so the storage is at fault: run the same command again")
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,7 @@ class Folder:
     def history(self) -> list[dict[str, Any]]:
         """The logged steps. A line that a kill cut short is left out."""
         path = self.folder / METRICS
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        lines = read_bytes(path).split(b"\n")[:-1] if exists(path) else []
         try:
             return [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
@@ -90,7 +102,7 @@ class Folder:
     def best_step(self) -> int | None:
         """There are two best checkpoints from the end of a save until Orbax has deleted the worse."""
         best, steps = self.folder / BEST, saved_steps(self.folder / BEST)
-        if len(steps) > 1 and (scored := [step for step in steps if (best / str(step) / SCORE).exists()]):
+        if len(steps) > 1 and (scored := [step for step in steps if exists(best / str(step) / SCORE)]):
             return max(scored, key=lambda step: (read_json(best / str(step), SCORE)["score"], step))
         return max(steps, default=None)
 
@@ -121,7 +133,7 @@ class Study(Folder):
 
     def require_place(self) -> None:
         """The folder is free, or holds this same study."""
-        if not (self.folder / STUDY_RECORD).exists():
+        if not exists(self.folder / STUDY_RECORD):
             require_vacant(self.folder, what="a run of this study")
         elif self.has_begun():
             before = Study.open(self.folder).settings

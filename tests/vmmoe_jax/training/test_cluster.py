@@ -1,5 +1,6 @@
 """Real processes, on loopback."""
 
+import os
 import resource
 import shutil
 import signal
@@ -8,11 +9,14 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 
+from tests.faults import ending
 from tests.networks import LEAN, assert_trees_close
 from tests.runs import contents, final_weights, flip_a_weight, results
+from vmmoe_jax.training.logs import Log
 from vmmoe_jax.training.run import saved_steps
 
 SETTINGS = ["train.steps=72", "train.checkpoint_every=4", "train.log_every=4"]
@@ -34,6 +38,7 @@ def start(walks):
                 if count > 1:
                     words += ["--coordinator", coordinator, "--processes", count, "--process-id", index]
                     words += ["--peer-timeout", 10]
+                    options["env"] = {key: os.environ[key] for key in os.environ if key != "JAX_COMPILATION_CACHE_DIR"}
                 command = [sys.executable, "-m", "vmmoe_jax", *map(str, words)]
                 processes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options))
                 stack.enter_context(processes[-1])
@@ -59,33 +64,30 @@ def stop_after_a_step(processes, folder):
     assert messages.count(f"saved at step {step}:") == len(processes) and "Traceback" not in messages
 
 
+def sigterm_after(function):
+    return lambda *args: function(*args) or signal.raise_signal(signal.SIGTERM)
+
+
 def test_a_run_survives_a_kill_during_a_save_a_flipped_bit_and_two_changes_of_topology(vmmoe, walks, start, tmp_path):
-    run = tmp_path / "run"
+    run, alone = tmp_path / "run", ["train", "tiny", "--data", walks.path, *SETTINGS, *SMOOTH, "--out"]
     leader, peer = start(run, 2, *SMOOTH, "mesh.expert=2")
     while not (saved_steps(run / "checkpoints") and list(run.glob("checkpoints/*tmp*"))):
         assert leader.poll() is None, leader.stderr.read()
         time.sleep(0.005)
     peer.kill()
     assert endings([leader])[0] != [0]  # an error, and no hang
+    assert list(run.glob(".compiled/*-cache"))  # where every host can read it
 
-    stop_after_a_step(start(run, 1, *SMOOTH), run)
+    with mock.patch.object(Log, "write", sigterm_after(Log.write)):
+        status, message = ending(*alone, run)
+    assert status == 143 and f"saved at step {saved_steps(run / 'checkpoints')[-1]}:" in message, message
     stop_after_a_step(start(run, 2, *SMOOTH, "mesh.fsdp=2"), run)
     flip_a_weight(run / "checkpoints" / str(saved_steps(run / "checkpoints")[-1]))
-    statuses, messages = endings(start(run, 2, *SMOOTH, "mesh.fsdp=2"))
+    statuses, messages = endings(start(run, 2, *SMOOTH, "mesh.fsdp=2", "train.checkpoint_every=100"))
     assert statuses == [0, 0] and "is damaged" in messages, messages
+    assert "This is process 0 of 2" in messages and "This is process 1 of 2" in messages
 
-    vmmoe(
-        "train",
-        "tiny",
-        "--data",
-        walks.path,
-        "--out",
-        tmp_path / "unbroken",
-        *SETTINGS,
-        *SMOOTH,
-        "train.checkpoint_every=100",
-        "mesh.data=8",
-    )
+    vmmoe(*alone, tmp_path / "unbroken", "train.checkpoint_every=100")
     assert_trees_close(final_weights(run), final_weights(tmp_path / "unbroken"), tolerance=2e-3)
     logs = [results(folder) for folder in (run, tmp_path / "unbroken")]
     assert [line["step"] for line in logs[0]] == [line["step"] for line in logs[1]]
