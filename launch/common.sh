@@ -10,7 +10,8 @@ launch=$(CDPATH='' cd -P "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 checkout=${launch%/*}
 home=${VMMOE_HOME:-$HOME/.vmmoe}
 grace=300 # seconds for a trainer to save after SIGTERM
-action='' data='' out='' init='' dry_run='' dry_answer='' retries=10 tail=50
+action='' data='' out='' init='' dry_run='' dry_answer='' extra='' retries=10 tail=50
+leader_says='(This is process 0 of |step [0-9]+/[0-9]+ )' # what only JAX's process 0 logs
 words=()   # CONFIG and key=value, or prepare's sources and options
 passed=()  # what follows `--`, for the scheduler
 
@@ -78,6 +79,10 @@ need_folders() {
   [[ $data$out$init != *gs://* ]] || die "give folders, not gs:// locations, which are for tpu.sh and gke.sh"
 }
 
+need_cuda() {
+  [[ $extra =~ ^cuda(12)?$ ]] || die "--extra is cuda, for CUDA 13, or cuda12, not '$extra'"
+}
+
 # Sets $training, the arguments of `vmmoe train`.
 read_training() {
   need data out
@@ -101,7 +106,10 @@ name_run() {
   name=vmmoe-${slug:0:20}-$(digest <<<"$place")
 }
 
-# should_retry STATUS RETRIES_SO_FAR
+# The highest step in a listing of a run's checkpoints, or 0. A rise is progress, which resets the count of retries.
+newest_step() { { echo 0 && sed -nE 's|^(.*/)?([0-9]+)/?$|\2|p'; } | sort -n | tail -n 1; }
+
+# should_retry STATUS RETRIES_SO_FAR. Among those retried are 75, a storage failure, and 143, a save after SIGTERM.
 should_retry() {
   case $1 in
     0) say "finished" && return 1 ;;

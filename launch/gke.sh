@@ -4,19 +4,38 @@
 #   gke.sh up CONFIG --data gs://B/DATA --out gs://B/RUN [--init gs://B/BUNDLE] [key=value ...]
 #             --context C --image IMAGE --target v6e-64 [--spot] [--retries 10]
 #             [--namespace default] [--service-account default] [--cache-gb 50] [--skip-plan]
-#   gke.sh status|logs|down --out gs://B/RUN --context C [--namespace default] [--worker 0] [--tail 50]
+#   gke.sh status|logs|down --out gs://B/RUN --context C [--namespace default] [--worker N] [--tail 50]
 #
 # IMAGE is built from launch/Dockerfile. --dry-run prints the commands and the manifest instead.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/buckets.sh"
 
-context='' image='' spot='' namespace=default service_account=default worker=0
+context='' image='' spot='' namespace=default service_account=default worker=''
+preemption_of_job='' preemption_of_pod=''
 declare -A topologies=([4]=2x2 [16]=4x4 [32]=4x8 [64]=8x8 [128]=8x16 [256]=16x16) # all have 4 chips a host
 
 kube() { run kubectl --context="$context" --namespace="$namespace" "$@"; }
 
 # Words as YAML strings, with commas between them.
 strings() { printf '%s\n' "$@" | sed "s/'/''/g; s/.*/'&'/" | paste -sd, -; }
+
+# A preempted host has the condition DisruptionTarget, and its peers save and exit with 143. Either may be seen first.
+allow_preemptions() {
+  local fields
+  fields=$(dry_answer=onJobFailureMessagePatterns kube explain jobset.spec.failurePolicy.rules) || fields=''
+  if [[ $fields != *onJobFailureMessagePatterns* ]]; then
+    say "preemptions will use up --retries: telling them from crashes needs JobSet 0.10.1 or newer"
+    return
+  fi
+  preemption_of_job="
+    - name: preemption
+      action: RestartJobSetAndIgnoreMaxRestarts
+      onJobFailureReasons: [PodFailurePolicy]
+      onJobFailureMessagePatterns: ['has condition DisruptionTarget', 'exit code 143 ']"
+  preemption_of_pod="
+        - {action: FailJob, onPodConditions: [{type: DisruptionTarget, status: 'True'}]}
+        - {action: FailJob, onExitCodes: {containerName: vmmoe, operator: In, values: [143]}}"
+}
 
 manifest() {
   local chips=${target#*-} accelerator=tpu-v6e-slice mount volumes='' volume_mounts='' count=0
@@ -43,7 +62,7 @@ spec:
   failurePolicy:
     maxRestarts: $retries
     restartStrategy: BlockingRecreate  # the old trainers are gone before new ones start
-    rules:
+    rules:$preemption_of_job
     - {name: mistake, action: FailJobSet, onJobFailureReasons: [PodFailurePolicy]}
   replicatedJobs:
   - name: hosts
@@ -54,7 +73,7 @@ spec:
       parallelism: $((chips / 4))
       backoffLimit: 0  # one lost host restarts them all
       podFailurePolicy:
-        rules:
+        rules:$preemption_of_pod
         - {action: FailJob, onExitCodes: {containerName: vmmoe, operator: In, values: [2]}}
       template:
         metadata:
@@ -100,6 +119,7 @@ up() {
   fi
   [[ ! $found ]] || delete_jobset # an ended JobSet cannot be restarted
   share_config
+  allow_preemptions
   kube create --filename=- <<<"$(manifest)"
   [[ ! $dry_run ]] || manifest
 }
@@ -111,14 +131,19 @@ status() {
   kube get pods --selector="$pods"
 }
 
+# On a TPU, JAX numbers its processes by the topology. Until one says that it is process 0, worker 0 is shown.
 logs() {
-  kube logs --selector="$pods,batch.kubernetes.io/job-completion-index=$worker" --container=vmmoe --tail="$tail"
+  local leader=''
+  [[ $worker ]] || leader=$(kube logs --selector="$pods" --container=vmmoe --prefix --tail=1000 |
+    sed -nE "s#^\[(pod/[^/]+)/vmmoe\] $leader_says.*#\1#p" | tail -n 1) || true
+  kube logs "${leader:---selector=$pods,batch.kubernetes.io/job-completion-index=${worker:-0}}" \
+    --container=vmmoe --tail="$tail"
 }
 
 parse "up status logs down" \
   "data out init context namespace image service-account target retries cache-gb worker tail" "spot skip-plan" "$@"
 need context
-need_numbers worker tail
+need_numbers ${worker:+worker} tail
 need_buckets out
 name_run
 where="gke.sh --context $context --namespace $namespace"

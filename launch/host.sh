@@ -1,19 +1,19 @@
 #!/usr/bin/env bash
 # What one host does. Every action can be repeated safely.
 #
-#   host.sh install --extra tpu|cuda|prep [TRAINING]   install what is missing, and print the path of `vmmoe`
-#   host.sh run     --extra tpu|cuda TRAINING          install, mount buckets, and train in the foreground
-#   host.sh start   --extra tpu|cuda TRAINING          the same, detached, unless this run is training here already
+#   host.sh install --extra EXTRA [TRAINING]           install what is missing, and print the path of `vmmoe`
+#   host.sh run     --extra EXTRA TRAINING             install, mount buckets, and train in the foreground
+#   host.sh start   --extra EXTRA TRAINING             the same, detached, unless this run is training here already
 #   host.sh status  --out RUN                          print "running", "exited STATUS" or "idle"
-#   host.sh logs    --out RUN [--tail 50]
-#   host.sh stop    --out RUN                          save a checkpoint and stop
+#   host.sh logs    --out RUN [--tail 50] [--leader]   with --leader, nothing unless JAX's process 0 is here
+#   host.sh stop    --out RUN [--forget]               save a checkpoint and stop. With --forget, be "idle" then
 #
 # TRAINING is CONFIG --data DATA --out RUN [--init RUN_OR_BUNDLE] [key=value ...] [--distributed] [--cache-gb 50].
-# --dry-run prints the commands instead.
+# EXTRA is tpu, cuda (CUDA 13), cuda12 or prep. --dry-run prints the commands instead.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/buckets.sh"
 
-extra='' distributed=''
+distributed='' leader='' forget=''
 
 # Sets $vmmoe. Other requirements get another environment, so none changes under a running trainer.
 install_vmmoe() {
@@ -90,6 +90,11 @@ start() {
 }
 
 stop() {
+  end_trainer
+  [[ ! $forget ]] || run rm -f "$state/status"
+}
+
+end_trainer() {
   running || return 0
   run kill -TERM "$(<"$state/pid")" || true
   run flock --wait "$grace" "$state/lock" true && return
@@ -109,10 +114,12 @@ status() {
 
 logs() {
   need_numbers tail
-  [[ ! -e $state/log ]] || tail -n "$tail" "$state/log" | sed "s/^/${HOSTNAME%%.*}: /"
+  [[ -e $state/log ]] || return 0
+  [[ ! $leader || $(grep -a '^This is process ' "$state/log" | tail -n 1) =~ $leader_says ]] || return 0
+  tail -n "$tail" "$state/log" | sed "s/^/${HOSTNAME%%.*}: /"
 }
 
-parse "install run start status logs stop" "data out init extra tail cache-gb" "distributed" "$@"
+parse "install run start status logs stop" "data out init extra tail cache-gb" "distributed leader forget" "$@"
 case $action in
   install) install_vmmoe; mount_buckets; echo "$vmmoe" ;;
   run) set_up; run exec "${trainer[@]}" ;;

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# The batch script that slurm.sh submits: slurm-job.sh LAUNCH_FOLDER RETRIES PARTS COMMAND...
+# The batch script that slurm.sh submits: slurm-job.sh LAUNCH_FOLDER STATE_FOLDER OUT RETRIES PARTS COMMAND...
 # Slurm runs a copy of this file, which therefore cannot find its neighbours by itself.
 # shellcheck source-path=SCRIPTDIR
 source "$1/common.sh"
 
-retries=$2 parts=$3 job=$SLURM_JOB_ID
-shift 3
+state=$2 out=$3 retries=$4 parts=$5 job=$SLURM_JOB_ID
+shift 5
 if ((parts)); then
   set -- "$@" --part "$SLURM_ARRAY_TASK_ID/$parts"
   job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
@@ -21,5 +21,12 @@ srun --kill-on-bad-exit=0 --wait="$grace" ${SLURM_CPUS_PER_TASK:+--cpus-per-task
   bash -c 'source "$0"; relay "$@" || exit $(($? == 2 ? 250 : $?))' "$launch/common.sh" "$@" && status=0 || status=$?
 ((status != 250)) || status=2
 
-if should_retry "$status" "${SLURM_RESTART_COUNT:-0}"; then scontrol requeue "$job"; fi
+# SLURM_RESTART_COUNT never resets, and includes preemptions. So the job counts its own retries since its last progress.
+step=$(printf '%s\n' "$out"/checkpoints/* | newest_step) reached=0 retried=0
+[[ ! -s $state/$job.retries ]] || read -r reached retried <"$state/$job.retries" || true
+((step <= reached)) || reached=$step retried=0
+if should_retry "$status" "$retried"; then
+  echo "$reached $((retried + 1))" >"$state/$job.retries" || true # the storage may be what failed
+  scontrol requeue "$job"
+fi
 exit "$status"

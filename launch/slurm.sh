@@ -2,6 +2,7 @@
 # Trains or prepares on a Slurm cluster. The checkout, the folders and ~/.vmmoe must be on a shared file system.
 #
 #   slurm.sh up CONFIG --data DATA --out RUN [--init RUN_OR_BUNDLE] [key=value ...] [--nodes 1] [--gpus 1]
+#               [--extra cuda|cuda12]
 #   slurm.sh prepare SOURCE... --out DATA --parts N [options of vmmoe prepare] [--gpus 1]
 #   slurm.sh status|logs|down --out RUN_OR_DATA [--tail 50]
 #
@@ -10,7 +11,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
-nodes=1 gpus=1 parts=''
+nodes=1 gpus=1 parts='' extra=cuda
 
 # get_ready EXTRA: sets $vmmoe, or ends the script if the job is there already.
 get_ready() {
@@ -29,7 +30,7 @@ submit() {
   ((gpus == 0)) || options+=(--gpus-per-node="$gpus")
   id=$(dry_answer=JOB run sbatch --parsable --job-name="$name" --requeue --signal="TERM@$grace" --cpus-per-task=8 \
     --output="$home/$name/%j.log" --open-mode=append "${options[@]}" "${passed[@]}" \
-    "$launch/slurm-job.sh" "$launch" "$retries" "$1" "$vmmoe" "${@:3}") || exit
+    "$launch/slurm-job.sh" "$launch" "$home/$name" "$out" "$retries" "$1" "$vmmoe" "${@:3}") || exit
   echo "${id%%;*}"
 }
 
@@ -37,7 +38,8 @@ up() {
   local id
   read_training
   [[ $gpus != 0 ]] || die "training needs --gpus of 1 or more"
-  get_ready cuda
+  need_cuda
+  get_ready "$extra"
   # A task for each GPU, with all of a node's GPUs visible: JAX picks by SLURM_LOCALID.
   id=$(submit 0 "--nodes=$nodes --ntasks-per-node=$gpus --dependency=singleton" train "${training[@]}" --distributed)
   [[ $dry_run ]] || say "submitted job $id. Its log is in $home/$name"
@@ -56,7 +58,7 @@ status() { run squeue --me --name="$name"; }
 logs() { run tail -n "$tail" "$home/$name"/*.log; }
 down() { run scancel --me --name="$name"; }
 
-parse "up prepare status logs down" "data out init nodes gpus parts retries tail --" "" "$@"
+parse "up prepare status logs down" "data out init extra nodes gpus parts retries tail --" "" "$@"
 need_folders
 name_run
 "$action"

@@ -3,14 +3,17 @@
 #
 #   tpu.sh up CONFIG --data gs://B/DATA --out gs://B/RUN [--init gs://B/BUNDLE] [key=value ...]
 #             --project P --zone Z --target v6e-64 [--spot] [--queued] [--retries 10] [--keep]
-#             [--cache-gb 50] [--skip-plan] [-- flags for gcloud's create]
-#   tpu.sh status|logs|down --out gs://B/RUN --project P --zone Z [--worker 0|all] [--tail 50]
+#             [--preemptions 100] [--cache-gb 50] [--skip-plan] [-- flags for gcloud's create]
+#   tpu.sh status|logs|down --out gs://B/RUN --project P --zone Z [--worker N|all] [--tail 50]
 #
 # `up` watches until the run ends; run it again to go on watching. --dry-run prints the commands instead.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/buckets.sh"
 
-project='' zone='' spot='' queued='' keep='' worker=0
+project='' zone='' spot='' queued='' keep='' worker='' preemptions=100
+states='' # what `host.sh status` last said, a line for each host that answered
+idle=''   # set while the pod is known not to be training
+rented='' # set once there has been a pod
 
 tpus() { run gcloud compute tpus "$@" --project="$project" --zone="$zone" --quiet; }
 remote() { tpus tpu-vm ssh "$name" --worker="$1" --command="$2" </dev/null; }
@@ -67,13 +70,30 @@ ready() {
 
 provision() {
   local state
-  state=$(pod_state) || return
-  if [[ $dry_run ]]; then
-    create_pod
-  elif gone "$state"; then
-    delete_pod && create_pod || return
+  until state=$(pod_state); do pause; done
+  if [[ $dry_run ]] || gone "$state"; then
+    idle=yes
+    [[ $dry_run ]] || delete_pod || return
+    create_pod || return
   fi
-  ready
+  ready && rented=yes
+}
+
+# SSH fails now and then, which says nothing about the trainers. So a pod that may be training is waited for.
+patiently() {
+  until "$@"; do
+    [[ ! $idle ]] || return 1
+    say "cannot reach every host of $name, which may be training. It costs money until it answers or you run down"
+    pause
+    ready || return 1
+  done
+}
+
+# Sets $states. One host whose trainer has ended is answer enough, since the others cannot go on without it.
+look() {
+  local answered=yes
+  states=$(dry_answer=$1 host all status 2>/dev/null) || answered=''
+  if grep -Eq '^(idle|exited)' <<<"$states"; then idle=yes; elif [[ $answered ]]; then idle=''; else return 1; fi
 }
 
 # Each version of the code has its own folder, so that shipping one leaves a running trainer alone.
@@ -81,31 +101,35 @@ ship() {
   local folder
   folder=vmmoe-$(digest <"$scratch/vmmoe.tar")
   tpus tpu-vm scp "$scratch/vmmoe.tar" "$name:" --worker=all &&
-    remote all "mkdir -p $folder && tar --skip-old-files -xf vmmoe.tar -C $folder && ln -sfn $folder vmmoe"
+    remote all "mkdir -p $folder && tar --skip-old-files -xf vmmoe.tar -C $folder && ln -sfn $folder vmmoe" && return
+  look '' # to learn whether the pod is worth waiting for
+  return 1
 }
 
 # JAX's processes can only start together, so if one is missing, all are stopped and started.
 start() {
-  local states arguments=(--extra tpu --cache-gb "$cache_gb" --distributed "${training[@]}")
-  states=$(dry_answer=idle host all status) || return
-  if grep -Eq '^(idle|exited)' <<<"$states"; then
-    # Installing apart keeps a slow host from missing the others' deadline to connect.
-    host all stop && host all install "${arguments[@]}" >/dev/null && host all start "${arguments[@]}"
-  else
+  local arguments=(--extra tpu --cache-gb "$cache_gb" --distributed "${training[@]}")
+  patiently look idle || return
+  if [[ ! $idle ]]; then
     say "already training. New code and settings apply from the next restart"
+    return
   fi
+  # Installing apart keeps a slow host from missing the others' deadline to connect.
+  host all stop --forget && host all install "${arguments[@]}" >/dev/null || return
+  idle=''
+  host all start "${arguments[@]}" || true # only the answer may be lost. A host that did not start says "idle"
 }
 
-# Gives 0 if the run finished, 2 if a retry is useless, and otherwise 1.
+# Gives 0 if the run finished, 2 if a retry is useless, 143 if the trainers were told to stop, and otherwise 1.
 attempt() {
-  local states
-  provision && ship && start || return 1
-  while ready && states=$(dry_answer='exited 0' host all status 2>/dev/null); do
+  provision && patiently ship && start || return 1
+  while ready && patiently look 'exited 0'; do
     if grep -Eq '^(idle|exited [1-9])' <<<"$states"; then
       host all stop
       host all logs --tail 20 >&2
       # One host's mistake is a dead peer to the others.
-      if grep -qx 'exited 2' <<<"$states"$'\n'"$(host all status)"; then return 2; else return 1; fi
+      ! grep -qx 'exited 2' <<<"$states"$'\n'"$(host all status)" || return 2
+      if grep -Eqvx 'running|exited 143' <<<"$states"; then return 1; else return 143; fi
     fi
     grep -qx running <<<"$states" || return 0
     pause
@@ -113,8 +137,23 @@ attempt() {
   return 1
 }
 
+saved_step() { run gcloud storage ls "$out/checkpoints/" 2>/dev/null | newest_step; }
+
+# A pod that was taken away, or cannot be had again yet.
+preempted() {
+  local state
+  [[ $1 == 143 ]] || { [[ $1 == 1 && $rented ]] && state=$(pod_state) && gone "$state"; }
+}
+
+# `down` marks the holder, deletes the pod and removes the holder. So with the pod there, no answer is a failed request.
+still_ours() {
+  local held state
+  if held=$(holder ''); then [[ $held == "$1" ]]; else ! state=$(pod_state) || ! gone "$state"; fi
+}
+
 up() {
-  local what="$target${spot:+ spot}${queued:+ queued}" retried=0 status
+  local what="$target${spot:+ spot}${queued:+ queued}" status step reached=0 retried=0 lost=0
+  need_numbers preemptions
   check_before_renting
   pod_state >/dev/null || die "cannot list the TPUs of $project in $zone"
   scratch=$(mktemp -d)
@@ -126,9 +165,19 @@ up() {
   trap 'say "no longer watching. $name costs money until you run up or down"; exit 130' INT TERM HUP
   while true; do
     attempt && status=0 || status=$?
-    should_retry "$status" $((retried++)) || break
+    if ((status && status != 2)); then
+      step=$(saved_step) || step=0
+      ((step <= reached)) || reached=$step retried=0 lost=0
+    fi
+    if preempted "$status"; then
+      say "preempted, or no capacity. That counts against --preemptions"
+      status=1
+      retries=$preemptions should_retry "$status" $((lost++)) || break
+    else
+      should_retry "$status" $((retried++)) || break
+    fi
     pause
-    [[ $(holder '') == "$where: $what" ]] || { say "the run was taken down, or its bucket is out of reach" && exit 1; }
+    still_ours "$where: $what" || { say "the run was taken down, or its bucket is out of reach" && exit 1; }
   done
   if [[ $keep ]]; then say "$name costs money until you run down"; else down; fi
   exit "$status"
@@ -153,9 +202,14 @@ status() {
   [[ $state != READY ]] || host all status | sort | uniq -c
 }
 
-logs() { host "$worker" logs --tail "$tail"; }
+# On a TPU, JAX numbers its processes by the topology. Until one says that it is process 0, worker 0 is shown.
+logs() {
+  local shown=''
+  [[ $worker ]] || shown=$(host all logs --tail "$tail" --leader) || true
+  if [[ $shown ]]; then printf '%s\n' "$shown"; else host "${worker:-0}" logs --tail "$tail"; fi
+}
 
-parse "up status logs down" "data out init project zone target retries cache-gb worker tail --" \
+parse "up status logs down" "data out init project zone target retries preemptions cache-gb worker tail --" \
   "spot queued keep skip-plan" "$@"
 need project zone
 need_buckets out

@@ -29,6 +29,16 @@ def count(path):
     return path.read_text().count("\n") if path.exists() else 0
 
 
+def fails(what):
+    """The file fail-WHAT has a character for each call to come, and those at an x fail. If it is empty, all do."""
+    path = WORLD / f"fail-{what}"
+    if not path.exists():
+        return False
+    if plan := path.read_text():
+        path.write_text(plan[1:] or ".")
+    return not plan.startswith(".")
+
+
 def in_bucket(location):
     return WORLD / "buckets" / location.removeprefix("gs://")
 
@@ -45,8 +55,10 @@ def storage(verb, *arguments):
             return 1
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(sys.stdin.read())
-    elif not path.exists():
+    elif not path.exists() or fails(verb):
         return 1
+    elif verb == "ls":
+        print("".join(f"{words[-1]}{entry.name}/\n" for entry in path.iterdir()), end="")
     elif verb == "buckets":
         print("" if path.name == "flat" else "True")
     elif verb == "du":
@@ -73,7 +85,7 @@ TPU_FLAGS = {
 def tpus(kind, verb, *arguments):
     words, flags = split(arguments, TPU_FLAGS[f"{kind} {verb}"] + " project zone quiet")
     zone = WORLD / "zones" / flags["zone"]
-    if (WORLD / f"fail-{verb}").exists():
+    if fails(verb) or (" status " in flags.get("command", "") and fails("poll")):
         return 1
     if verb == "list":
         for path in sorted(zone.glob(f"*/{kind}")):
@@ -117,7 +129,7 @@ def tpus(kind, verb, *arguments):
     ]
     for shell in shells:
         sys.stdout.buffer.write(shell.communicate()[0])
-    return max(shell.returncode for shell in shells)
+    return 255 if " start " in flags["command"] and fails("answer") else max(shell.returncode for shell in shells)
 
 
 def gcsfuse(*arguments):
@@ -146,7 +158,7 @@ def uv(verb, *arguments):
 
 
 def kubectl(*arguments):
-    allowed = "context namespace ignore-not-found output cascade wait filename selector container tail"
+    allowed = "context namespace ignore-not-found output cascade wait filename selector container tail prefix"
     (verb, *words), flags = split(arguments, allowed)
     jobsets = WORLD / "jobsets"
     if verb == "create":
@@ -155,6 +167,12 @@ def kubectl(*arguments):
             file.write(manifest)
     elif verb == "delete":
         (jobsets / words[1]).unlink(missing_ok=True)
+    elif verb == "explain":
+        print("onJobFailureReasons", "" if (WORLD / "old-jobset").exists() else "onJobFailureMessagePatterns")
+    elif verb == "logs":
+        for pod, line in json.loads((WORLD / "logs").read_text()).items() if (WORLD / "logs").exists() else ():
+            if words == [f"pod/{pod}"] or (not words and flags["selector"].partition("index=")[2] in ("", pod[-1])):
+                print(f"[pod/{pod}/vmmoe] " * ("prefix" in flags) + line)
     elif "output" in flags and (jobsets / words[1]).exists():
         print(f"{words[1]}:{'Failed' if (WORLD / 'ended').exists() else ''}", end="")
 
@@ -203,13 +221,16 @@ def vmmoe(verb, *arguments):
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("RANKS", 1))
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     start = count(WORLD / f"starts-{rank}")
-    print(f"start {start} of rank {rank}", flush=True)
+    print(f"start {start} of rank {rank}\nThis is process {ranks - 1 - rank} of {ranks}", flush=True)
     seen = {word: Path(word).exists() for word in arguments}
     append(WORLD / f"starts-{rank}", {"arguments": [verb, *arguments], "exists": seen})
     while any(count(WORLD / f"starts-{other}") <= start for other in range(ranks)) and not (WORLD / "over").exists():
         time.sleep(0.01)
     outcomes = json.loads((WORLD / "outcomes").read_text())
     outcome = outcomes[min(start, len(outcomes) - 1)][rank]
+    if isinstance(outcome, list):  # a checkpoint's step, and what follows it
+        Path(arguments[arguments.index("--out") + 1], "checkpoints", str(outcome[0])).mkdir(parents=True)
+        outcome = outcome[1]
     if isinstance(outcome, int):
         return outcome
     pod = Path.home().parent

@@ -1,5 +1,7 @@
+import json
 import re
 
+import pytest
 import yaml
 
 from tests.launch.world import AWKWARD
@@ -33,15 +35,49 @@ def test_the_container_trains_on_the_arguments_as_typed(world):
     assert world.lines("starts-0")[0]["exists"][data] and world.calls("gcsfuse") == []
 
 
-def test_the_whole_slice_restarts_up_to_the_limit_but_not_after_a_mistake(world):
-    world.launch("gke.sh", "up", *JOB, "--spot", "--retries", "3")
+def response(world, code, condition=None):
+    """What Kubernetes and JobSet do when a pod ends so. In each, the first rule that matches decides."""
+    spec, job, _ = jobset(world)
+    reason, message = "BackoffLimitExceeded", ""
+    for rule in reversed(job["podFailurePolicy"]["rules"]):
+        assert rule["action"] == "FailJob"
+        if code in rule.get("onExitCodes", {}).get("values", []):
+            reason, message = "PodFailurePolicy", f"Container vmmoe failed with exit code {code} matching FailJob rule"
+        elif {"type": condition, "status": "True"} in rule.get("onPodConditions", []):
+            reason, message = "PodFailurePolicy", f"Pod a/b has condition {condition} matching FailJob rule"
+    for rule in spec["failurePolicy"]["rules"]:
+        patterns = rule.get("onJobFailureMessagePatterns", [""])
+        if reason in rule["onJobFailureReasons"] and any(re.search(pattern, message) for pattern in patterns):
+            return rule["action"]
+    return "RestartJobSet"
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["JobSet 0.10", "an older JobSet"])
+def test_the_whole_slice_restarts_up_to_the_limit_but_not_after_a_mistake(world, old):
+    if old:
+        (world.path / "old-jobset").touch()
+    assert ("preemptions will use up" in world.launch("gke.sh", "up", *JOB, "--spot", "--retries", "3")) == old
     spec, job, pod = jobset(world)
     assert job["parallelism"] == job["completions"] == 16 and job["backoffLimit"] == 0
     assert sorted(pod["nodeSelector"].values()) == ["8x8", "tpu-v6e-slice", "true"]
     assert spec["failurePolicy"]["maxRestarts"] == 3
-    [on_pod], [on_job] = job["podFailurePolicy"]["rules"], spec["failurePolicy"]["rules"]
-    assert (on_pod["onExitCodes"]["values"], on_pod["action"]) == ([2], "FailJob")
-    assert (on_job["onJobFailureReasons"], on_job["action"]) == (["PodFailurePolicy"], "FailJobSet")
+    assert [response(world, code) for code in (2, 75, 134)] == ["FailJobSet", "RestartJobSet", "RestartJobSet"]
+    preempted = "RestartJobSet" if old else "RestartJobSetAndIgnoreMaxRestarts"
+    assert response(world, 143) == response(world, 137, "DisruptionTarget") == preempted
+
+
+@pytest.mark.parametrize(
+    ("line", "words", "shown"),
+    [
+        ("This is process 0 of 2", [], "This is process 0 of 2"),
+        ("step 10/40  loss 1.000", [], "step 10/40  loss 1.000"),
+        ("This is process 0 of 2", ["--worker", "0"], "This is process 1 of 2"),
+        ("starting", [], "This is process 1 of 2"),
+    ],
+)
+def test_logs_are_those_of_process_0_on_whichever_worker(world, line, words, shown):
+    (world.path / "logs").write_text(json.dumps({"host-0": "This is process 1 of 2", "host-1": line}))
+    assert world.launch("gke.sh", "logs", *WHERE, *words).strip() == shown
 
 
 def test_only_data_that_fits_is_cached_and_the_run_never_is(world):

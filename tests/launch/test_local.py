@@ -30,6 +30,11 @@ def test_a_run_starts_once_saves_when_stopped_and_resumes(world):
     assert len(world.calls("uv", "install")) == 1
 
 
+def test_cuda_12_can_be_chosen_and_a_misspelt_extra_cannot(world):
+    assert "cuda12" in world.launch("local.sh", "up", *JOB, "--extra", "cuda12", "--dry-run").split("--editable")[1]
+    assert "or cuda12" in world.launch("local.sh", "up", *JOB, "--extra", "cuda11", status=2)
+
+
 def test_a_killed_trainer_does_not_block_the_next(world):
     world.outcomes(["trains"], [0])
     world.launch("local.sh", "up", *JOB)

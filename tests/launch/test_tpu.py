@@ -22,24 +22,39 @@ def test_every_host_trains_on_the_arguments_as_typed_and_the_pod_is_deleted(worl
     assert not list(world.path.glob("deleted-*/*/vmmoe-*/.env"))
 
 
-def test_a_preempted_pod_queues_again_and_finishes(world):
+def test_a_preempted_pod_queues_again_without_using_a_retry(world):
     world.outcomes(["preempted", "trains"], [0, 0])
-    world.launch("tpu.sh", "up", "preset", *JOB, "--spot", "--queued")
+    world.launch("tpu.sh", "up", "preset", *JOB, "--spot", "--queued", "--retries", "0")
     assert len(world.calls("queued-resources", "create", "--spot")) == 2
     assert len(world.starts(1)) == 2 and world.pods() == []
 
 
-def test_retries_end_at_the_limit_and_leave_no_pod(world):
+def test_preemptions_and_lack_of_capacity_end_at_their_own_limit_and_leave_no_pod(world):
     world.outcomes(["preempted", "trains"])
-    assert "giving up" in world.launch("tpu.sh", "up", "preset", *JOB, "--spot", "--retries", "1", status=1)
-    assert len(world.calls("tpu-vm", "create", "--spot")) == len(world.starts()) == 2 and world.pods() == []
+    world.fail(create=".xxx")
+    limits = "--retries", "0", "--preemptions", "2"
+    assert "giving up after 2" in world.launch("tpu.sh", "up", "preset", *JOB, "--spot", *limits, status=1)
+    assert len(world.calls("tpu-vm", "create", "--spot")) == 3 and world.pods() == []
 
 
-def test_a_crash_on_one_host_restarts_all_on_the_same_pod(world):
-    world.outcomes(["trains", 134], [0, 0])
-    world.launch("tpu.sh", "up", "preset", *JOB)
+def test_a_failure_on_one_host_restarts_all_on_the_same_pod_while_the_run_makes_progress(world):
+    world.outcomes(["trains", [9, 134]], [1, [10, 75]], [75, 1])
+    world.fail(cat="x")  # the holder, in a bucket that is failing
+    assert "giving up" in world.launch("tpu.sh", "up", "preset", *JOB, "--retries", "1", status=1)
     assert len(world.calls("create")) == 1 and len(world.calls("uv", "install")) == 2
-    assert world.lines("saved") == [0] and len(world.starts(0)) == len(world.starts(1)) == 2
+    assert world.lines("saved") == [0] and len(world.starts(0)) == len(world.starts(1)) == 3 and world.pods() == []
+
+
+def test_failed_ssh_uses_no_retry_while_the_pod_may_be_training(world):
+    world.fail(answer="x", poll=".x.xx")
+    assert "finished" in world.launch("tpu.sh", "up", "preset", *JOB, "--retries", "0")
+    assert len(world.starts()) == 1
+
+
+def test_a_new_pod_that_ssh_never_reaches_is_not_kept(world):
+    world.fail(scp="")
+    assert "giving up" in world.launch("tpu.sh", "up", "preset", *JOB, "--retries", "1", status=1)
+    assert len(world.calls("create")) == 1 and world.pods() == []
 
 
 def test_a_mistake_on_one_host_is_shown_and_not_retried(world):
@@ -54,11 +69,14 @@ def test_a_second_launch_joins_the_first_and_down_ends_it_for_good(world):
     eventually(lambda: world.starts(0) and world.starts(1))
     first.terminate()
     assert "costs money" in first.communicate()[0]
-    second = world.spawn("tpu.sh", "up", "preset", *JOB)
+    world.fail(scp="x")
+    second = world.spawn("tpu.sh", "up", "preset", *JOB, "--retries", "0")
     assert any("already training" in line for line in second.stdout)
     assert "is held by" in world.launch("tpu.sh", "up", "preset", *JOB, "--zone", "other", status=2)
     assert world.launch("tpu.sh", "status", *WHERE).split()[1:] == ["READY", "2", "running"]
-    assert "rank 1" in world.launch("tpu.sh", "logs", *WHERE, "--worker", "1")
+    assert "rank 0" in world.launch("tpu.sh", "logs", *WHERE, "--worker", "0")
+    shown = world.launch("tpu.sh", "logs", *WHERE)
+    assert "rank 1" in shown and "process 0" in shown and "rank 0" not in shown
 
     [pod] = world.pods()
     neighbour = pod.with_name(pod.name + "-2")

@@ -64,6 +64,10 @@ class World:
         """What each rank of the trainer does at each start. The last entry repeats."""
         (self.path / "outcomes").write_text(json.dumps(starts))
 
+    def fail(self, **plans):
+        for what, plan in plans.items():
+            (self.path / f"fail-{what}").write_text(plan)
+
     def spawn(self, script, *words, **env):
         command = [self.checkout / "launch" / script, *words]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
