@@ -207,9 +207,14 @@ class Checkpoints:
         """
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            kind = Transient if is_transient(error) or error_code(error) in _INCONCLUSIVE else UserError
+        except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:  # TensorStore's full disk is a ValueError
+            if isinstance(error, RuntimeError) and not is_transient(error):
+                raise
+            # After a failed write Orbax waits at a barrier, whose time-out then hides the failure.
+            hidden = error_code(error) == errno.ETIMEDOUT and error_code(error.__context__)
+            cause = error.__context__ if hidden else error
+            kind = Transient if is_transient(cause) or error_code(cause) in _INCONCLUSIVE else UserError
             raise kind(
-                f"a checkpoint could not be saved in {self.run} ({first_line(error)}). "
+                f"a checkpoint could not be saved in {self.run} ({first_line(cause)}). "
                 "Earlier ones are intact: the same command resumes from them"
-            ) from error
+            ) from cause

@@ -149,6 +149,16 @@ def test_a_failed_save_restarts_unless_the_disk_is_full(run, monkeypatch, error,
     assert failure.value.status == status and saved_steps(run / "checkpoints") == [1, 2]
 
 
+@pytest.mark.parametrize(("code", "status"), [(errno.ENOSPC, 2), (errno.EIO, 75)])
+def test_a_save_that_fails_in_one_process_is_not_hidden_by_the_barrier_after_it(run, monkeypatch, code, status):
+    timeout = jax.errors.JaxRuntimeError("DEADLINE_EXCEEDED: Barrier timed out")
+    timeout.__context__ = tensorstore_error(code)
+    inject(monkeypatch, ocp.CheckpointManager, "save", "", timeout)
+    with pytest.raises(UserError, match=os.strerror(code)) as failure, Checkpoints(run) as store:
+        store.save(3, state(3))
+    assert exit_status(failure.value) == status
+
+
 def test_metrics_outlast_a_short_failure(tmp_path, monkeypatch):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
     failed = inject(monkeypatch, Path, "open", "metrics.jsonl", os_error(), [0, 2, 4])  # read, rewrite, append
