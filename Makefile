@@ -6,9 +6,10 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml requirements.txt
+$(INSTALLED): pyproject.toml requirements.txt requirements-gpu-compiler.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements.txt --editable '.[decode,tfds,dev]'
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/gpu-compiler --requirement requirements-gpu-compiler.txt
 	touch $@
 
 demo: install

@@ -1,7 +1,6 @@
 """A whole training step, against the PyTorch peer and against VMMoE on other kernels."""
 
 import argparse
-import dataclasses
 import functools
 import multiprocessing
 from collections.abc import Callable
@@ -11,14 +10,12 @@ import jax
 import numpy as np
 
 from benchmarks.timing import peak_resident_bytes, race, show
-from vmmoe_jax.config import Config, load_config
-from vmmoe_jax.kernels import Kernel
-from vmmoe_jax.model.definition import NetworkDef
+from vmmoe_jax.config import Config, Matmul, load_config
 from vmmoe_jax.model.inputs import Batch, Window, labelled, pack
-from vmmoe_jax.training.batches import batch_shapes
+from vmmoe_jax.training.autotune import tuned_placement
 from vmmoe_jax.training.hardware import peak_flops
-from vmmoe_jax.training.sharding import device_mesh, placement_on
-from vmmoe_jax.training.step import Task, next_concept_loss
+from vmmoe_jax.training.sharding import device_mesh
+from vmmoe_jax.training.step import NextConceptTask, Task
 
 WIDTH = 768
 RANKING_HEADS = [f"model.{part}=true" for part in ("whiten", "copy_path", "rank_head")] + [
@@ -37,11 +34,9 @@ def random_batch(config: Config, seed: int) -> Batch:
     return Batch._make([*labels, np.zeros(rows, np.int32), vectors[None, :negatives], ids[None, :negatives]])
 
 
-def task_for(config: Config, kernel: Kernel | None = None, *, vector_width: int = WIDTH, domains: int = 1) -> Task:
+def task_for(config: Config, *, vector_width: int = WIDTH, domains: int = 1) -> Task:
     mesh, sizes = device_mesh(config), {"vector_width": vector_width, "domains": domains}
-    placement = placement_on(mesh, jax.default_backend())
-    model_def = NetworkDef(config, **sizes, placement=dataclasses.replace(placement, kernel=kernel or placement.kernel))
-    return Task(config, model_def, next_concept_loss, batch_shapes(config, mesh, **sizes))
+    return NextConceptTask(config, mesh, tuned_placement(config, mesh, **sizes), **sizes)
 
 
 def on_devices(task: Task, batch: Batch) -> Batch:
@@ -83,7 +78,7 @@ def main() -> None:
     parser.add_argument("preset")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--kernel", nargs="*", default=[], choices=get_args(Kernel), help="also time VMMoE on these")
+    parser.add_argument("--kernel", nargs="*", default=[], choices=get_args(Matmul), help="also time VMMoE on these")
     parser.add_argument("--heads", action="store_true", help="also time VMMoE with its copy path and rank head")
     parser.add_argument("--scan", action="store_true", help="also time VMMoE with train.scan_layers=true")
     parser.add_argument("--compile", action="store_true", help="let the peer try torch.compile, which takes minutes")
@@ -103,7 +98,9 @@ def main() -> None:
 
     task = task_for(config)
     contenders = {"VMMoE": stepper(task, batches)} | {name: peer_stepper(best) for name, best in settings.items()}
-    contenders |= {f"VMMoE on {kernel}": stepper(task_for(config, kernel), batches) for kernel in args.kernel}
+    for kernel in args.kernel:
+        variant = load_config(args.preset, [*args.overrides, f"mesh.matmul={kernel}"])
+        contenders[f"VMMoE on {kernel}"] = stepper(task_for(variant), batches)
     if args.scan:
         scanned = load_config(args.preset, [*args.overrides, "train.scan_layers=true"])
         contenders["VMMoE, scanned"] = stepper(task_for(scanned), batches)

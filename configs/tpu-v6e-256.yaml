@@ -1,10 +1,10 @@
 # vmmoe plan tpu-v6e-256 --target v6e-256
 # For about 21 billion concepts. It lowers for this pod and has not run on one, so its settings are untuned.
-model: {width: 2048, layers: 24, heads: 16, experts: 64, expert_width: 2048, clusters: 8}
-loss: {negatives: 4096}
+model: {width: 2048, layers: 24, heads: 16, experts: 16, expert_width: 8192, clusters: 4}
+loss: {negatives: 4096, rerank_stride: 8, sample_stride: 8}
 train:
-  steps: 20000
-  rows: 4096
+  steps: 10000
+  rows: 8192
   row_length: 256
   precision: bfloat16
   scan_layers: true

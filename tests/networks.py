@@ -10,6 +10,7 @@ from vmmoe_jax.config import load_config
 from vmmoe_jax.metrics import computed
 from vmmoe_jax.model.definition import NetworkDef
 from vmmoe_jax.model.inputs import Batch, Window, labelled, pack
+from vmmoe_jax.training.autotune import preferred_placement
 from vmmoe_jax.training.sharding import AUTO, AXES
 from vmmoe_jax.training.step import NextConceptTask
 
@@ -31,7 +32,8 @@ def network_def(config):
 
 
 def task_on(config, shape=(1, 1, 1), *, vector_width=WIDTH, domains=2):
-    return NextConceptTask(config, mesh(shape), "cpu", vector_width=vector_width, domains=domains)
+    placement = preferred_placement(config, mesh(shape), "cpu")
+    return NextConceptTask(config, mesh(shape), placement, vector_width=vector_width, domains=domains)
 
 
 def busy_weights(shapes):

@@ -191,14 +191,28 @@ def search(data: Data, query: str, *, k: int = 10, encoder: str | None = None) -
     return {"query": query, "concepts": nearest_concepts(dataset, encoder_for(dataset.space, encoder), query, k)}
 
 
-def plan(config: PathLike | Mapping[str, Any], target: str, *, overrides: Overrides = (), width: int = 768) -> Result:
-    """Sizes a run for hardware that is not at hand. `width` is the vectors'."""
-    if width < 1:
-        raise UserError(f"--width must be 1 or more, not {width}")
+def plan(
+    config: PathLike | Mapping[str, Any],
+    target: str,
+    *,
+    overrides: Overrides = (),
+    width: int = 768,
+    domains: int = 1,
+    compile: bool = False,
+    hlo: PathLike | None = None,
+) -> Result:
+    """Sizes a run for hardware that is not at hand. `width` is the vectors'. `hlo` is a file for the compiled step."""
+    if min(width, domains) < 1:
+        raise UserError(f"--width and --domains must be 1 or more, not {min(width, domains)}")
+    file = None if hlo is None else local_path(hlo)
+    if file and not compile:
+        raise UserError("--hlo needs --compile")
+    if file and (file.is_dir() or not file.parent.is_dir()):
+        raise UserError(f"--hlo needs a file in a folder that exists, not {file}")
     settings = load_config(config, overrides)
     from vmmoe_jax.training.plan import plan
 
-    return plan(settings, target, vector_width=width)
+    return plan(settings, target, vector_width=width, domains=domains, compile=compile, hlo=file)
 
 
 def _dataset(data: Data) -> "Dataset":

@@ -27,7 +27,8 @@ _AFTER_FORMAT_2 = """
     loss.condition_dropout=0.1 train.optimizer=adamw train.final_rate=0.05 train.beta1=0.9 train.beta2=0.95
     train.scan_layers=false
 """
-_LATER_KEYS = parse_overrides((_AFTER_FORMAT_1 + _AFTER_FORMAT_2).split(), example="")
+_DURING_FORMAT_3 = "loss.rerank_stride=1 loss.sample_stride=1"
+_LATER_KEYS = parse_overrides((_AFTER_FORMAT_1 + _AFTER_FORMAT_2 + _DURING_FORMAT_3).split(), example="")
 # From a weight's name to the one that it had before format 3. Each applies to the result of the last.
 _NAMES_BEFORE_3 = {
     r"^heads\.rank\.reranker\.modulation_bias$": "reranker.resting",
@@ -45,10 +46,8 @@ def run_record(record: dict[str, Any], version: int) -> dict[str, Any]:
     """`predates` lists the keys that came after the run began, which a resumed run goes on without."""
     # An older run noted its own data set, and not those of its ancestors.
     record = {"trained_on": [*[None] * bool(record["init"]), record["snapshot"]["edition"]]} | record
-    if version >= 3:
-        return record
     lacking = {key: value for key, value in _LATER_KEYS.items() if key not in record["config"]}
-    return record | {"config": record["config"] | lacking, "predates": list(lacking)}
+    return record | {"config": record["config"] | lacking, "predates": [*record.get("predates", ()), *lacking]}
 
 
 def bundle_record(record: dict[str, Any], version: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from vmmoe_jax.config import Config
 from vmmoe_jax.heads import Loss, Targets
 from vmmoe_jax.metrics import cosine, unit, weighted_sum
-from vmmoe_jax.model.layers import Vectors, attention_weights, linear, split_heads
+from vmmoe_jax.model.layers import Vectors, attention_weights, linear, split_heads, together
 from vmmoe_jax.model.network import Outputs
 from vmmoe_jax.settings import Positive, Size, Weight, setting
 
@@ -47,14 +47,15 @@ class CopyPath(nnx.Module):
         self.gate = linear(width, self.heads, gain=0, rngs=rngs)
         self.recency = nnx.Param(jnp.log(jnp.array(settings.copy_recency)))
 
-    def __call__(self, outputs: Outputs) -> list[Float[Array, "rows length keys"]]:
+    def __call__(self, outputs: Outputs) -> Float[Array, "rows heads length keys"]:
         """Each head's weights over the window."""
         hidden, mask = outputs.hidden, outputs.mask
         bias = -jnp.exp(self.recency[...])[:, None, None] * jnp.log1p(mask.distance)[:, None]
-        query, key = (split_heads(x, self.heads) for x in (self.query(hidden), self.key(outputs.context.hidden)))
-        weights = attention_weights(query, key, mask.visible, bias)
-        weights *= split_heads(1 + self.gain * self.gate(hidden), self.heads)
-        return [weights[:, head].astype(hidden.dtype) for head in range(self.heads)]
+        query, key, gate = together(hidden, self.query, self.key, self.gate)
+        if outputs.context.hidden is not hidden:  # it is a cache
+            key = self.key(outputs.context.hidden)
+        query, key, gate = (split_heads(x, self.heads) for x in (query, key, gate))
+        return attention_weights(query, key, mask.visible, bias) * (1 + self.gain * gate)
 
 
 class Candidates(NamedTuple):
@@ -82,13 +83,15 @@ class MeanHead(nnx.Module):
 
     def __call__(self, outputs: Outputs) -> Vectors:
         """The next vector, normalised."""
-        mean = self.settings.gain * self.out(outputs.hidden)
+        mean, vectors = self.out(outputs.hidden), outputs.context.vectors
         if self.copy and self.map_gate:
             gates = 2 * jax.nn.sigmoid(self.map_gate(outputs.hidden))  # a map may suit one domain and not another
-            for head, weights in enumerate(self.copy(outputs)):
-                mix = weights @ outputs.context.vectors
-                mean += self.settings.gain * (mix + gates[..., head, None] * self.maps[head](mix))
-        return mean
+            weights = self.copy(outputs)
+            # All heads in two products, since each vector that a head wrote for itself would cost a pass over memory.
+            mixes = jnp.einsum("rqhk,rkd->rqhd", weights.swapaxes(1, 2) * gates[..., None], vectors)
+            maps = jnp.concatenate([each.kernel[...].astype(mixes.dtype) for each in self.maps])
+            mean += weights.sum(1) @ vectors + (mixes.reshape(-1, len(maps)) @ maps).reshape(mean.shape)
+        return self.settings.gain * mean
 
     def loss(self, mean: Vectors, outputs: Outputs, targets: Targets) -> Loss:
         assert outputs.predictions is not None

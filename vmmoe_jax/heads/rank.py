@@ -4,6 +4,7 @@ The reranker sees how like each concept of the context a candidate is, and never
 topic to memorise, and what it learns on one domain carries over to the next.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,10 +18,11 @@ from vmmoe_jax import metrics
 from vmmoe_jax.config import Config
 from vmmoe_jax.heads import Loss, PerPosition, Targets
 from vmmoe_jax.heads.mean import Candidates, CopyPath, MeanSettings
+from vmmoe_jax.kernels import Placement
 from vmmoe_jax.metrics import unit, weighted_sum
 from vmmoe_jax.model.layers import AttentionMask, Vectors, linear, top_k
 from vmmoe_jax.model.network import Outputs
-from vmmoe_jax.settings import Count, Positive, Share, Size, Weight, setting
+from vmmoe_jax.settings import Count, Few, Positive, Share, Size, Weight, setting
 
 # The reranker's features. docs/architecture.md lists them.
 _LAGS = (0, 1, 2)
@@ -28,6 +30,7 @@ _DECAYS = (0.5, 0.8, 0.97)
 _FEATURES = len(_LAGS) + len(_DECAYS) + 8
 _RIDGE = 0.5  # against cosines, whose diagonal is one
 _INDUCTION_SCALE, _INDUCTION_SINK = 10.0, 20.0  # how sharply a likeness counts as a match, and the weight of none
+_LONGEST_LEAD = 60.0  # of a negative over the positive. A longer one counts as this, and still gets its gradient
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class RankSettings:
     weight: Weight = setting("loss.rank", 3.0)
     focus: Share = setting("loss.focus", 0.35)  # the generalised cross-entropy's q
     rerank_weight: Weight = setting("loss.rerank", 1.0)
+    rerank_stride: Few = setting("loss.rerank_stride", 1)  # the reranker trains on one row in this many
     hard_negatives: Count = setting("loss.hard_negatives", 12)  # from the window, and as many from the pool
     # The logarithm of how many concepts of a real bank each of the pool's stands for, in the reranker's loss.
     pool_offset: Weight = setting("loss.pool_offset", 2.0)
@@ -74,12 +78,39 @@ class Logits(NamedTuple):
     masks: tuple[Bool[Array, "rows length _"], ...]  # the negatives that count
 
     def info_nce(self) -> PerPosition:
-        sums = [jax.nn.logsumexp(jnp.where(m, x, -1e30), axis=-1) for x, m in zip(*self[1:], strict=True)]
-        return jax.nn.logsumexp(jnp.stack([self.positive, *sums]), axis=0) - self.positive
+        """Relative to the positive, which spares the pass that would find the largest logit."""
+        shift = jax.lax.stop_gradient(self.positive)
+
+        def odds(logits: Array, mask: Array) -> Array:
+            lead = logits - shift[..., None]
+            return jnp.where(mask, jnp.exp(lead - jax.lax.stop_gradient(jax.nn.relu(lead - _LONGEST_LEAD))), 0).sum(-1)
+
+        return jnp.log(jnp.exp(self.positive - shift) + sum(map(odds, *self[1:]))) - (self.positive - shift)
 
     def ranks(self) -> Int[Array, "sets rows length"]:
         """The target's, in each set."""
         return jnp.stack([metrics.rank(self.positive, x, mask) for x, mask in zip(*self[1:], strict=True)])
+
+
+class Negatives(NamedTuple):
+    """Each row's, apart from the pools that rows share. The window's hold the position's own target too."""
+
+    window: Candidates
+    pool: Int[Array, " rows"]
+    masks: tuple[Bool[Array, "rows length _"], ...]
+
+    def products(self, x: Vectors, pools: Candidates, placement: Placement) -> tuple[Array, Array]:
+        """The pool's are many, and stay in the type of `x`."""
+        near = jnp.einsum("rld,rcd->rlc", x, self.window.direction, preferred_element_type=jnp.float32)
+        return near, pool_scores(x, pools.direction, self.pool, placement)
+
+    def priors(self, pools: Candidates) -> tuple[Array, Array]:
+        return self.window.prior, (jax.nn.one_hot(self.pool, len(pools.prior))[..., None] * pools.prior).sum(1)
+
+    def logits(self, queries: Vectors, pools: Candidates, placement: Placement) -> Logits:
+        products = self.products(queries, pools, placement)
+        near, far = (product + prior[:, None] for product, prior in zip(products, self.priors(pools), strict=True))
+        return Logits(jnp.where(jnp.eye(near.shape[-1], dtype=bool), near, 0).sum(-1), (near, far), self.masks)
 
 
 class RankHead(nnx.Module):
@@ -101,7 +132,7 @@ class RankHead(nnx.Module):
         hidden, gain = outputs.hidden, self.mean_settings.gain
         direction = gain * self.out(hidden)
         if self.copy:
-            direction += sum(self.copy(outputs)) / self.copy.heads @ outputs.context.vectors
+            direction += self.copy(outputs).mean(1) @ outputs.context.vectors
         length = self.settings.scale * jnp.exp(gain * self.sharpness(hidden))
         own = (unit(direction.astype(jnp.float32)) * length).astype(hidden.dtype)
         summed = own + self.mean_settings.vote * unit(outputs.heads["mean"])
@@ -140,8 +171,6 @@ class RankHead(nnx.Module):
 
     def loss(self, query: Query, outputs: Outputs, targets: Targets) -> Loss:
         batch, window, settings = targets.batch, outputs.mask.same_window, self.settings
-        pool = jax.tree.map(lambda pools: pools[batch.pool], self.candidates(targets.negatives))
-        candidates = self.candidates(targets.vectors), pool
 
         # As in evaluation, neither a repeat of the target nor a concept that the window has read is a negative.
         repeats = batch.target_hash[..., None] == batch.target_hash[:, None]
@@ -149,41 +178,52 @@ class RankHead(nnx.Module):
         if not targets.training:  # the split is small, so its pools often hold the window's earlier targets
             in_pool = jnp.tril(window).astype(jnp.float32) @ in_pool.astype(jnp.float32) > 0
 
-        def logits(queries: Vectors) -> Logits:
-            near, far = (each.logits(queries) for each in candidates)
-            positive = jnp.where(jnp.eye(near.shape[-1], dtype=bool), near, 0).sum(-1)
-            return Logits(positive, (near, far), (jnp.triu(window) & ~repeats, ~in_pool))
+        negatives = Negatives(self.candidates(targets.vectors), batch.pool, (jnp.triu(window) & ~repeats, ~in_pool))
+        pools = self.candidates(targets.negatives)
 
-        own, summed = logits(query.own), logits(query.summed)
-        cross_entropy, rank = own.info_nce(), summed.ranks().sum(0) - 1
+        own = negatives.logits(query.own, pools, targets.placement)
+        cross_entropy = own.info_nce()
         # Generalised cross-entropy, (1 - p^q) / q. A target that nothing could have foreseen pulls less, so the head
         # puts likely ones first and does not hedge.
         rank_loss = -jnp.expm1(-settings.focus * cross_entropy) / settings.focus if settings.focus else cross_entropy
         terms, logged = [(settings.weight, rank_loss)], {"rank_loss": rank_loss, "cross_entropy": cross_entropy}
 
+        # The rest trains the reranker alone, or is measured in validation.
+        rows = targets.some_rows(settings.rerank_stride)
+        query, outputs, negatives, repeats = rows.take((query, outputs, negatives, repeats))
+        summed = negatives.logits(query.summed, pools, targets.placement)
+        own = own if rows.stride == 1 else negatives.logits(query.own, pools, targets.placement)
+        rank = summed.ranks().sum(0) - 1
         if self.reranker:
-            before, after = self._rerank_hardest(query, outputs, candidates, summed, own)
+            before, after = self._rerank_hardest(outputs, negatives, pools, summed, own, targets.placement)
             # A target that retrieval missed would stand out by its low logit, and one already read by being a repeat.
             retrieved = before.ranks().max(0) <= settings.hard_negatives
-            is_new = ~(jnp.tril(window, -1) & repeats).any(-1)
+            is_new = ~(jnp.tril(outputs.mask.same_window, -1) & repeats).any(-1)
             offset = after._replace(negatives=(after.negatives[0], after.negatives[1] + settings.pool_offset))
-            logged["rerank_loss"] = jnp.where(retrieved & is_new, offset.info_nce(), 0)
+            logged["rerank_loss"] = rows.spread(jnp.where(retrieved & is_new, offset.info_nce(), 0))
             terms.append((settings.rerank_weight, logged["rerank_loss"]))
             rank += retrieved * (after.ranks() - before.ranks()).sum(0)
         return weighted_sum(*terms), logged | ({} if targets.training else {"mrr": 1 / rank})
 
     def _rerank_hardest(
-        self, query: Query, outputs: Outputs, candidates: tuple[Candidates, Candidates], summed: Logits, own: Logits
+        self,
+        outputs: Outputs,
+        negatives: Negatives,
+        pools: Candidates,
+        summed: Logits,
+        own: Logits,
+        placement: Placement,
     ) -> tuple[Logits, Logits]:
         """The target against its hardest negatives of each set, before and after reranking."""
-        count, context = self.settings.hard_negatives, unit(outputs.context.vectors)
+        assert self.reranker
+        reranker, count, query = self.reranker, self.settings.hard_negatives, self.reranker.query(outputs)
+        cosines, priors = negatives.products(unit(outputs.context.vectors), pools, placement), negatives.priors(pools)
 
         def rerank(part: int, chosen: Int[Array, "rows length k"]) -> tuple[Array, Array]:
-            assert self.reranker and query.reranker
             first, own_part = (jnp.take_along_axis(each.negatives[part], chosen, -1) for each in (summed, own))
-            direction, prior = candidates[part]
-            shortlist = Shortlist(first, own_part, _pick(prior, chosen), _pick(direction @ context.mT, chosen))
-            return first, jax.lax.stop_gradient(first) + self.reranker(query.reranker, shortlist)
+            to_context = _pick(cosines[part].mT.astype(outputs.hidden.dtype), chosen)
+            shortlist = Shortlist(first, own_part, _pick(priors[part], chosen), to_context)
+            return first, jax.lax.stop_gradient(first) + reranker(query, shortlist)
 
         near, far = (jnp.where(mask, x, -jnp.inf) for x, mask in zip(summed.negatives, summed.masks, strict=True))
         target = jnp.broadcast_to(jnp.arange(near.shape[-1])[:, None], (*near.shape[:2], 1))
@@ -222,6 +262,29 @@ class Reranker(nnx.Module):
         features = jnp.concatenate([6 * mixed - 1, logits], axis=-1)
         bias, slopes = jnp.split(query.modulation[..., None, :], [self.features.out_features], axis=-1)
         return 4 * (self.out(jax.nn.gelu(self.features(features) + bias))[..., 0] + (slopes * features).sum(-1))
+
+
+def pool_scores(
+    x: Float[Array, "rows length width"],
+    pools: Float[Array, "pools negatives width"],
+    pool: Int[Array, " rows"],
+    placement: Placement,
+) -> Float[Array, "rows length negatives"]:
+    """Each row's inner products with its own pool. The pools are data, and get no gradient."""
+    pools, rows, length = jax.lax.stop_gradient(pools), *x.shape[:2]
+    if len(pools) == 1:
+        return (x.reshape(rows * length, -1) @ pools[0].T).reshape(rows, length, -1)
+    devices = placement.mesh.size if placement.mesh else 1
+    if placement.matmul != "triton" or math.gcd(length, *pools.shape[1:]) % 16 or rows % devices:
+        return x @ pools[pool].mT  # at the price of a copy of the pool for every row
+    from vmmoe_jax.kernels.pallas_gpu import tiled_scores  # Pallas is slow to import
+
+    def on_device(x: Array, pool: Array, pools: Array) -> Array:
+        tile = math.gcd(length, 128)
+        scores = tiled_scores(x.reshape(-1, tile, x.shape[2]), pools, jnp.repeat(pool, length // tile))
+        return scores.reshape(len(x), length, -1)
+
+    return placement.by_rows(on_device, x, pool, shared=(pools,))
 
 
 def _mixes(context: Float[Array, "rows keys vector_width"], mask: AttentionMask) -> Array:

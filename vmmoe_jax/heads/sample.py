@@ -37,6 +37,7 @@ class SampleSettings:
     # By this time the flow has settled what a concept says. The rest of the path would add noise that no text has.
     last_time: Share = setting("model.flow_end", 0.6)
     weight: Weight = setting("loss.sample", 1.0)
+    stride: Few = setting("loss.sample_stride", 1)  # the flow trains on one row in this many
     end_weight: Weight = setting("loss.end", 1.0)
     condition_dropout: Rate = setting("loss.condition_dropout", 0.1)  # for classifier-free guidance
 
@@ -67,18 +68,20 @@ class SampleHead(nnx.Module):
         return jax.lax.stop_gradient(Condition(outputs.hidden, outputs.heads["mean"]))
 
     def loss(self, condition: Condition, outputs: Outputs, targets: Targets) -> Loss:
-        settings, clean, key = self.settings, targets.vectors, self.rngs()
+        settings, key, rows = self.settings, self.rngs(), targets.some_rows(self.settings.stride)
+        end = optax.sigmoid_binary_cross_entropy(self.end_logit(condition, targets.vectors), targets.batch.is_last)
+        condition, clean, hashes = rows.take((condition, targets.vectors, targets.batch.target_hash))
 
         def draws(text_hash: Array) -> tuple[Array, Array]:
             """By the target's text and not its place, so that packing changes no loss."""
             first, second = jax.random.split(jax.random.fold_in(key, text_hash))
             return jax.random.uniform(first, (2,)), jax.random.normal(second, clean.shape[-1:])
 
-        uniform, noise = jax.vmap(jax.vmap(draws))(targets.batch.target_hash)
+        uniform, noise = jax.vmap(jax.vmap(draws))(hashes)
         time, kept = settings.last_time * uniform[..., :1], uniform[..., 1:] >= settings.condition_dropout
         denoise = self._denoiser(Condition(condition.hidden * kept, condition.mean * kept))
         error = jnp.square(denoise(time * clean + (1 - time) * noise, time) - clean).mean(-1, dtype=jnp.float32)
-        end = optax.sigmoid_binary_cross_entropy(self.end_logit(condition, clean), targets.batch.is_last)
+        error = rows.spread(error)
         loss = weighted_sum((settings.weight, error), (settings.end_weight, end))
         return loss, {"sample_loss": error, "end_loss": end}
 

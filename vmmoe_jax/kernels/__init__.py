@@ -1,28 +1,46 @@
 """The operations that differ by platform, each beside a slow reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import PartitionSpec as P
 
-from vmmoe_jax.config import Platform
+from vmmoe_jax.config import Attention, Dispatch, Matmul, Platform
 
-Kernel = Literal["looped", "batched", "pallas", "ragged_dot"]
-
-# Off TPU, `ragged_dot` multiplies every row by every expert and masks the result: there it is the reference.
-KERNELS: dict[Platform, Kernel] = {"cpu": "looped", "gpu": "batched", "tpu": "ragged_dot"}
+# Off TPU, `ragged_dot` multiplies every row by every expert and masks the result.
+PLAIN_MATMUL: dict[Platform, Matmul] = {"cpu": "looped", "gpu": "batched", "tpu": "ragged_dot"}
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Placement:
-    """Where a model computes, and with which grouped matmul."""
+    """Where a model computes, and with which kernels. The defaults are plain XLA, which needs no check."""
 
-    platform: Platform  # the target, which need not be the machine that traces the program
-    kernel: Kernel
+    matmul: Matmul
+    attention: Attention = "xla"
+    dispatch: Dispatch = "all_gather"
     mesh: Mesh | AbstractMesh | None = None  # None on one device
 
     @classmethod
     def on_one_device(cls) -> "Placement":
-        platform = jax.local_devices()[0].platform
-        return cls(platform, KERNELS[platform])
+        return cls(PLAIN_MATMUL[jax.local_devices()[0].platform])
+
+    def by_rows(self, kernel: Callable[..., Any], *arrays: Any, shared: tuple[Any, ...] = ()) -> Any:
+        """`kernel(*arrays, *shared)` on each device's own rows. XLA cannot divide a kernel that it did not write."""
+        if self.mesh is None:
+            return kernel(*arrays, *shared)
+        rows = P(self.mesh.axis_names)
+        specs = (rows,) * len(arrays) + (P(),) * len(shared)
+        return jax.shard_map(kernel, mesh=self.mesh, in_specs=specs, out_specs=rows, check_vma=False)(*arrays, *shared)
+
+
+def interpreted_on_cpu(launch: Callable[..., Any], *inputs: Any) -> Any:
+    """`launch(*inputs, interpret=)`, so that a CPU can test a Pallas kernel."""
+    return jax.lax.platform_dependent(
+        *inputs,
+        cpu=lambda *inputs: launch(*inputs, interpret=True),
+        default=lambda *inputs: launch(*inputs, interpret=False),
+    )

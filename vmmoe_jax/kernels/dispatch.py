@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from vmmoe_jax.kernels import Kernel, Placement
+from vmmoe_jax.config import Matmul
+from vmmoe_jax.kernels import Placement
 from vmmoe_jax.kernels.experts import ExpertWeights, Sorting, local_experts
+
+_USUAL_SKEW = 1.5  # times its even share, which a device of the exchange serves at once
 
 
 def sharded_experts(
@@ -27,9 +30,9 @@ def sharded_experts(
         if mesh.shape["fsdp"] > 1:
             weights = jax.lax.all_gather(weights, "fsdp", axis=1, tiled=True)
         if mesh.shape["expert"] == 1:
-            return local_experts(x, chosen, gates, weights, kernel=placement.kernel)
-        dispatch = by_gathering if placement.platform == "cpu" else by_exchange  # a CPU has no ragged_all_to_all
-        return dispatch(x, chosen, gates, weights, kernel=placement.kernel)
+            return local_experts(x, chosen, gates, weights, kernel=placement.matmul)
+        dispatch = by_gathering if placement.dispatch == "all_gather" else by_exchange
+        return dispatch(x, chosen, gates, weights, kernel=placement.matmul)
 
     # Naming a data axis of one device splits nothing, and spares the gradients a sum over it.
     weight_spec = P(("data", "expert") if mesh.shape["data"] == 1 else "expert", "fsdp")
@@ -40,14 +43,14 @@ def sharded_experts(
     )
 
 
-def by_gathering(x: Array, chosen: Array, gates: Array, weights: ExpertWeights, *, kernel: Kernel) -> Array:
+def by_gathering(x: Array, chosen: Array, gates: Array, weights: ExpertWeights, *, kernel: Matmul) -> Array:
     """Every device sees all concepts of its expert axis and serves its own experts' share of them."""
     x, chosen, gates = jax.lax.all_gather((x, chosen, gates), "expert", tiled=True)
     first = jax.lax.axis_index("expert") * len(weights.up)
     return jax.lax.psum_scatter(local_experts(x, chosen - first, gates, weights, kernel=kernel), "expert", tiled=True)
 
 
-def by_exchange(x: Array, chosen: Array, gates: Array, weights: ExpertWeights, *, kernel: Kernel) -> Array:
+def by_exchange(x: Array, chosen: Array, gates: Array, weights: ExpertWeights, *, kernel: Matmul) -> Array:
     """Each concept goes to its own experts' devices alone, so traffic does not grow with the expert axis."""
     peers, me, local = jax.lax.axis_size("expert"), jax.lax.axis_index("expert"), len(weights.up)
     sorting = Sorting.of(chosen, experts=peers * local)
@@ -62,14 +65,19 @@ def by_exchange(x: Array, chosen: Array, gates: Array, weights: ExpertWeights, *
     run = jnp.searchsorted(counts[:, me].cumsum(), jnp.arange(len(inbox)), side="right", method="compare_all")
     expert = jnp.where(run < peers * local, run % local, -1)[:, None]
 
-    def serve(rows: int, inbox: Array, weights: ExpertWeights) -> Array:
-        out = local_experts(inbox[:rows], expert[:rows], jnp.ones((rows, 1)), weights, kernel=kernel)
-        return jnp.pad(out, ((0, len(inbox) - rows), (0, 0)))
+    def serve(inbox: Array, expert: Array, weights: ExpertWeights) -> Array:
+        return local_experts(inbox, expert, jnp.ones(expert.shape), weights, kernel=kernel)
+
+    def at_once(inbox: Array, weights: ExpertWeights) -> Array:
+        return jnp.pad(serve(inbox[:usual], expert[:usual], weights), ((0, len(inbox) - usual), (0, 0)))
+
+    def in_parts(inbox: Array, weights: ExpertWeights) -> Array:
+        parts = inbox.reshape(peers, -1, inbox.shape[1]), expert.reshape(peers, -1, 1)
+        return jax.lax.map(jax.checkpoint(lambda part: serve(part[0], part[1], weights)), parts).reshape(inbox.shape)
 
     # The inbox has room for the worst case. Work on all of it only when that comes, and then keep no activations.
-    usual = min(len(outbox) * 3 // 2, len(inbox))
-    branches = functools.partial(serve, usual), jax.checkpoint(functools.partial(serve, len(inbox)))
-    served = jax.lax.cond(sent[:, me].sum() <= usual, *branches, inbox, weights)
+    usual = min(int(_USUAL_SKEW * len(outbox)), len(inbox))
+    served = jax.lax.cond(sent[:, me].sum() <= usual, at_once, in_parts, inbox, weights)
     returned = exchange(served, jnp.zeros_like(outbox), at_receiver[:, me], sent[:, me], at_sender[:, me], sent[me])
     return sorting.collect(returned, gates)
 

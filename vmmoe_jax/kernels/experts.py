@@ -4,17 +4,19 @@ No concept is dropped. Each expert's run of rows is padded to whole tiles, so a 
 the rows' plus at most a tile per expert, however many experts there are.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from vmmoe_jax.kernels import Kernel
+from vmmoe_jax.config import Matmul
+from vmmoe_jax.kernels import interpreted_on_cpu
 
-_LARGEST_TILE: dict[Kernel, int] = {"looped": 64, "batched": 512, "pallas": 128, "ragged_dot": 1}
+_LARGEST_TILE: dict[Matmul, int] = {"looped": 64, "batched": 512, "triton": 128, "ragged_dot": 1, "megablox": 1}
 _TILES_AT_ONCE = (8, 2, 1)
 
 
@@ -79,53 +81,73 @@ def local_experts(
     gates: Float[Array, "concepts k"],
     weights: ExpertWeights,
     *,
-    kernel: Kernel,
+    kernel: Matmul,
 ) -> Float[Array, "concepts width"]:
     """The gated sum of the chosen experts' outputs. A choice that is not among `weights` adds nothing."""
     experts = len(weights.up)
     tile = tile_rows(kernel, rows=chosen.size, experts=experts)
     sorting = Sorting.of(chosen, experts=experts, tile=tile)
-    hidden = swiglu(grouped_matmul(sorting.spread(x), weights.up, sorting.sizes, kernel=kernel, tile=tile))
-    return sorting.collect(grouped_matmul(hidden, weights.down, sorting.sizes, kernel=kernel, tile=tile), gates)
+    return sorting.collect(_grouped_swiglu(sorting.spread(x), weights, sorting.sizes, kernel=kernel, tile=tile), gates)
 
 
 def reference_experts(x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
-    """`local_experts`, one concept at a time."""
+    """`local_experts`, with every concept through every expert."""
 
-    def one(concept: tuple[Array, Array, Array]) -> Array:
-        vector, experts, gate = concept
-        outputs = jnp.stack([swiglu(vector @ weights.up[e]) @ weights.down[e] for e in experts])
-        return jnp.where((experts >= 0) & (experts < len(weights.up)), gate, 0) @ outputs
+    @jax.checkpoint
+    def add(total: Array, expert: tuple[Array, ExpertWeights]) -> tuple[Array, None]:
+        number, (up, down) = expert
+        gate = jnp.where(chosen == number, gates, 0).sum(-1, keepdims=True)
+        return total + gate * (swiglu(x @ up) @ down), None
 
-    return jax.lax.map(one, (x, chosen, gates))
+    return lax.scan(add, jnp.zeros(x.shape), (jnp.arange(len(weights.up)), weights))[0].astype(x.dtype)
 
 
-def tile_rows(kernel: Kernel, *, rows: int, experts: int) -> int:
+def tile_rows(kernel: Matmul, *, rows: int, experts: int) -> int:
     """The largest power of two that the kernel gains from, while an expert's average run still spans two tiles.
 
     Below 8 rows a product only waits for its matrix, so a smaller tile would read that more often and save nothing.
+    Triton multiplies no fewer than 16.
     """
-    wanted = max(rows // (2 * experts), min(rows, 8))
+    wanted = max(rows // (2 * experts), 16 if kernel == "triton" else min(rows, 8))
     return min(_LARGEST_TILE[kernel], 1 << wanted.bit_length() - 1)
 
 
-def grouped_matmul(
-    x: Float[Array, "rows inner"],
-    weights: Float[Array, "experts inner outer"],
-    sizes: Int[Array, " experts"],
-    *,
-    kernel: Kernel,
-    tile: int,
-) -> Float[Array, "rows outer"]:
+def _grouped_swiglu(
+    x: Float[Array, "rows width"], weights: ExpertWeights, sizes: Int[Array, " experts"], *, kernel: Matmul, tile: int
+) -> Float[Array, "rows width"]:
     """`rows` and all `sizes` are multiples of `tile`. Rows past the last run give zero, and get no gradient."""
-    if kernel == "ragged_dot":
+    if kernel in ("ragged_dot", "megablox"):
         # A native kernel may leave those rows unwritten, in either pass.
         used = (jnp.arange(len(x)) < sizes.sum())[:, None]
-        return jnp.where(used, jax.lax.ragged_dot(jnp.where(used, x, 0), weights, sizes), 0)
+
+        def ragged(x: Array, matrices: Array) -> Array:
+            multiply = _megablox if kernel == "megablox" else lax.ragged_dot
+            return jnp.where(used, multiply(jnp.where(used, x, 0), matrices, sizes), 0)
+
+        return ragged(swiglu(ragged(x, weights.up)), weights.down)
     owner = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(0, len(x), tile), side="right", method="compare_all")
     tiles = x.reshape(-1, tile, x.shape[-1])
-    multiply: Any = {"looped": _looped, "batched": _batched, "pallas": _pallas}[kernel]
-    return multiply(tiles, weights, owner).reshape(len(x), -1)
+    if kernel == "triton":
+        from vmmoe_jax.kernels.pallas_gpu import tiled_swiglu  # Pallas is slow to import
+
+        return tiled_swiglu(tiles, *weights, owner).reshape(x.shape)
+    tiled = _looped if kernel == "looped" else _batched
+    return tiled(swiglu(tiled(tiles, weights.up, owner)), weights.down, owner).reshape(x.shape)
+
+
+def _megablox(x: Array, weights: Array, sizes: Array) -> Array:
+    """JAX's own grouped matmul for a TPU (Gale et al., 2023)."""
+    from jax.experimental.pallas.ops.tpu.megablox import gmm
+
+    def launch(*inputs: Array, interpret: bool) -> Array:
+        return gmm(*inputs, x.dtype, _megablox_tiling, interpret=interpret)
+
+    return interpreted_on_cpu(launch, x, weights, sizes)
+
+
+def _megablox_tiling(rows: int, inner: int, outer: int) -> tuple[int, int, int]:
+    """MaxText's, as far as the matrices reach."""
+    return math.gcd(rows, 512), min(inner, 1024), min(outer, 1024)
 
 
 Tiles = Float[Array, "tiles tile _"]
@@ -135,12 +157,6 @@ Owners = Int[Array, " tiles"]  # each tile's expert, or the number of experts fo
 def _batched(tiles: Tiles, weights: Array, owner: Owners) -> Tiles:
     """One large product, at the price of a copy of the matrix for every tile."""
     return jnp.einsum("tri,tio->tro", tiles, weights.at[owner].get(mode="fill", fill_value=0))
-
-
-def _pallas(tiles: Tiles, weights: Array, owner: Owners) -> Tiles:
-    from vmmoe_jax.kernels.pallas_gpu import tiled_matmul  # Pallas is slow to import
-
-    return tiled_matmul(tiles, weights, owner)
 
 
 def _runs(owner: Owners, experts: int) -> tuple[Array, Array]:

@@ -3,6 +3,8 @@
 Weights are float32. Each layer computes in the type of its input.
 """
 
+import functools
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from vmmoe_jax.config import Config
+from vmmoe_jax.kernels import Placement
+from vmmoe_jax.kernels.attention import fused_attention
 from vmmoe_jax.kernels.experts import swiglu
 from vmmoe_jax.model.inputs import Inputs
 
@@ -40,6 +44,12 @@ def linear(inputs: int, outputs: int, *, gain: float = 1.0, rngs: nnx.Rngs) -> n
 def rms_norm(width: int, *, rngs: nnx.Rngs) -> nnx.RMSNorm:
     options: dict[str, Any] = {"promote_dtype": _in_type_of_input}
     return nnx.RMSNorm(width, rngs=rngs, **options)
+
+
+def together(x: Array, *layers: nnx.Linear) -> list[Array]:
+    """Each `linear` of `x`. For narrow ones, whose cost is in reading `x` and in writing its gradient."""
+    kernel = jnp.concatenate([layer.kernel[...] for layer in layers], axis=1).astype(x.dtype)
+    return jnp.split(_matmul(x, kernel), list(accumulate(layer.out_features for layer in layers[:-1])), axis=-1)
 
 
 def _matmul(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
@@ -103,13 +113,26 @@ def split_heads(x: Hidden, heads: int) -> Heads:
 
 
 def attention_weights(query: Heads, key: Heads, visible: Array, bias: Array | float = 0.0) -> Array:
-    logits = jnp.einsum("rhqd,rhkd->rhqk", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
-    return jax.nn.softmax(jnp.where(visible[:, None], logits + bias, -1e30))
+    """In the type of the inputs. The softmax between is in float32."""
+    logits = jnp.einsum("rhqd,rhkd->rhqk", query * query.shape[-1] ** -0.5, key).astype(jnp.float32)
+    return _softmax(jnp.where(visible[:, None], logits + bias, -1e30), query.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(logits: Array, dtype: Any) -> Array:
+    """Its gradient is taken from its result, so that the float32 logits are neither kept nor worked out again."""
+    return jax.lax.optimization_barrier(jax.nn.softmax(logits).astype(dtype))
+
+
+@_softmax.defjvp
+def _softmax_tangent(dtype: Any, logits: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    weights, (tangent,) = _softmax(*logits, dtype), tangents
+    return weights, (weights * (tangent - (weights * tangent).sum(-1, keepdims=True))).astype(dtype)
 
 
 def attention(query: Heads, key: Heads, value: Heads, visible: Bool[Array, "#rows #length #keys"]) -> Heads:
     """Heads come before positions. JAX's and NNX's attention have them after, and take 1.3 times as long on a CPU."""
-    return attention_weights(query, key, visible).astype(value.dtype) @ value
+    return attention_weights(query, key, visible) @ value
 
 
 class Attention(nnx.Module):
@@ -119,6 +142,7 @@ class Attention(nnx.Module):
         self.width, self.heads = config.model.width, config.model.heads
         self.qkv = linear(self.width, 3 * self.width, rngs=rngs)
         self.out = linear(self.width, self.width, gain=residual_gain(config), rngs=rngs)
+        self.fused: Placement | None = None  # for a kernel that knows the windows, and reads no mask
 
     def init_cache(self, rows: int, capacity: int) -> KVCache:
         empty = jnp.zeros((rows, self.heads, capacity, self.width // self.heads))
@@ -127,6 +151,11 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Hidden, inputs: Inputs, mask: AttentionMask, cache: KVCache | None
     ) -> tuple[Hidden, KVCache | None]:
+        if self.fused and cache is None:
+            # Three products, since a kernel takes whole arrays and slices of one would be copied.
+            kernels = jnp.split(self.qkv.kernel[...].astype(x.dtype), 3, axis=1)
+            query, key, value = (_matmul(x, kernel).reshape(*x.shape[:2], self.heads, -1) for kernel in kernels)
+            return self.out(fused_attention(query, key, value, inputs.sequence_id, self.fused).reshape(x.shape)), None
         query, key, value = jnp.split(split_heads(self.qkv(x), 3 * self.heads), 3, axis=1)
         if cache is not None:
             key, value = cache = write_cache(cache[0], key, inputs), write_cache(cache[1], value, inputs)

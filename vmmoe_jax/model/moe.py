@@ -69,7 +69,7 @@ class Experts(nnx.Module):
         concepts, chosen, gates = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, gates))
         if self.placement.mesh:
             return sharded_experts(concepts, chosen, gates, weights, self.placement).reshape(x.shape)
-        return local_experts(concepts, chosen, gates, weights, kernel=self.placement.kernel).reshape(x.shape)
+        return local_experts(concepts, chosen, gates, weights, kernel=self.placement.matmul).reshape(x.shape)
 
 
 class MixtureOfExperts(nnx.Module):

@@ -78,7 +78,7 @@ class Network(nnx.Module):
         """Reads packed windows, or carries on from a cache. `normalised` takes the place of the inputs' vectors."""
         vectors = self.normaliser(inputs.vectors) if normalised is None else normalised
         mask = attention_mask(inputs, cache and len(cache.slots))
-        x = self.dropout(self.concept(vectors)) + self.embed_place(inputs).astype(vectors.dtype)
+        x = self.dropout(self.concept(vectors)) + self.embed_place(inputs, vectors.dtype)
 
         x, (layers, routing), mixer_caches = self.run_blocks(x, inputs, mask, cache and cache.mixers)
         hidden = self.dropout(self.final_norm(x))
@@ -94,14 +94,16 @@ class Network(nnx.Module):
         outputs = outputs._replace(expected=expected, predictions=self.normaliser.stretch(expected))
         return outputs, cache and NetworkCache(cache.slots, mixer_caches, cache.context and context)
 
-    def embed_place(self, inputs: Inputs) -> Hidden:
+    def embed_place(self, inputs: Inputs, dtype: Any) -> Hidden:
         """Position, role and the distance to a given ending. One-hot products spare the small tables a scatter-add."""
-        place = jnp.zeros(()) if self.position is None else self.position(inputs.position)
+        place = jnp.zeros((), dtype) if self.position is None else self.position(inputs.position).astype(dtype)
         if self.segment is not None:
-            place += jax.nn.one_hot(inputs.role, len(Role)) @ self.segment[...]
+            place += jax.nn.one_hot(inputs.role, len(Role), dtype=dtype) @ self.segment[...].astype(dtype)
         if self.remaining is not None:
-            distance = jnp.minimum(inputs.remaining, _FARTHEST_ENDING) - 1
-            place += _ENDING_GAIN * jax.nn.one_hot(distance, _FARTHEST_ENDING) @ self.remaining[...]
+            distance = jax.nn.one_hot(
+                jnp.minimum(inputs.remaining, _FARTHEST_ENDING) - 1, _FARTHEST_ENDING, dtype=dtype
+            )
+            place += _ENDING_GAIN * distance @ self.remaining[...].astype(dtype)
         return place
 
     def run_blocks(
@@ -140,6 +142,8 @@ class Block(nnx.Module):
         self.mesh = placement.mesh
         self.mixer_norm = rms_norm(config.model.width, rngs=rngs)
         self.mixer = MIXERS[mixer](config, rngs=rngs)
+        if mixer == "attention" and placement.attention != "xla":  # not a plug-in, which may change the mask
+            self.mixer.fused = placement
         self.moe_norm = rms_norm(config.model.width, rngs=rngs)
         self.moe = MixtureOfExperts(config, domains, placement, rngs=rngs)
 

@@ -22,20 +22,24 @@ class Accelerator(NamedTuple):
     platform: Platform
     peak_flops: float  # dense, in bf16
     memory: float  # bytes
+    memory_bandwidth: float  # bytes a second, as are the next two
+    links: float  # what a device can send to its neighbours: NVLink or PCIe, or both ways round one ring of a TPU pod
+    network: float = math.inf  # and what a GPU can send to other hosts
 
 
+GPUS_A_HOST = 8
 # A kind that starts with another's name comes before it.
 ACCELERATORS = {
-    "a100": Accelerator("NVIDIA A100", "gpu", 312e12, 80e9),
-    "h100pcie": Accelerator("NVIDIA H100 PCIe", "gpu", 756e12, 80e9),
-    "h100nvl": Accelerator("NVIDIA H100 NVL", "gpu", 835e12, 94e9),
-    "h100": Accelerator("NVIDIA H100", "gpu", 989e12, 80e9),
-    "h200nvl": Accelerator("NVIDIA H200 NVL", "gpu", 835e12, 141e9),
-    "h200": Accelerator("NVIDIA H200", "gpu", 989e12, 141e9),
-    "v4": Accelerator("TPU v4", "tpu", 275e12, 32e9),
-    "v5e": Accelerator("TPU v5 lite", "tpu", 197e12, 16e9),
-    "v5p": Accelerator("TPU v5", "tpu", 459e12, 95e9),
-    "v6e": Accelerator("TPU v6 lite", "tpu", 918e12, 32e9),
+    "a100": Accelerator("NVIDIA A100", "gpu", 312e12, 80e9, 2.04e12, 300e9, 25e9),
+    "h100pcie": Accelerator("NVIDIA H100 PCIe", "gpu", 756e12, 80e9, 2.0e12, 64e9, 50e9),
+    "h100nvl": Accelerator("NVIDIA H100 NVL", "gpu", 835e12, 94e9, 3.9e12, 64e9, 50e9),
+    "h100": Accelerator("NVIDIA H100", "gpu", 989e12, 80e9, 3.35e12, 450e9, 50e9),
+    "h200nvl": Accelerator("NVIDIA H200 NVL", "gpu", 835e12, 141e9, 4.8e12, 64e9, 50e9),
+    "h200": Accelerator("NVIDIA H200", "gpu", 989e12, 141e9, 4.8e12, 450e9, 50e9),
+    "v4": Accelerator("TPU v4", "tpu", 275e12, 32e9, 1.2e12, 90e9),
+    "v5e": Accelerator("TPU v5 lite", "tpu", 197e12, 16e9, 0.81e12, 90e9),
+    "v5p": Accelerator("TPU v5", "tpu", 459e12, 95e9, 2.77e12, 180e9),
+    "v6e": Accelerator("TPU v6 lite", "tpu", 918e12, 32e9, 1.6e12, 180e9),
 }
 
 

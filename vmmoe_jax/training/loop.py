@@ -23,6 +23,7 @@ from vmmoe_jax.config import Config
 from vmmoe_jax.model.definition import StoredModel, Weights
 from vmmoe_jax.model.network import normaliser_weights
 from vmmoe_jax.training import cluster
+from vmmoe_jax.training.autotune import tuned_placement
 from vmmoe_jax.training.batches import Batches, Loader
 from vmmoe_jax.training.checkpoints import Checkpoints
 from vmmoe_jax.training.hardware import peak_flops, require_room
@@ -60,7 +61,7 @@ def train(
         else:
             run = Run.new(out, config, dataset, init)
         sizes = {"vector_width": dataset.space.width, "domains": len(run.domains)}
-        task = NextConceptTask(config, mesh, jax.devices()[0].platform, **sizes)
+        task = NextConceptTask(config, mesh, tuned_placement(config, mesh, **sizes), **sizes)
         require_room(task.state_shapes, task.batch_shapes)
         share = local_rows(mesh, config.train.rows)
         training, held_out = (

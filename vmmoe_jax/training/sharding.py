@@ -9,8 +9,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from data_prep.errors import UserError
-from vmmoe_jax.config import Config, Platform
-from vmmoe_jax.kernels import KERNELS, Placement
+from vmmoe_jax.config import Config
 from vmmoe_jax.model.definition import Axes, ModelDef, Shapes
 from vmmoe_jax.training.hardware import keep_freed_memory
 
@@ -95,10 +94,6 @@ def device_mesh(config: Config) -> Mesh:
 
 def one_device_mesh() -> Mesh:
     return Mesh(np.full((1, 1, 1), jax.local_devices()[0]), AXES, AUTO)
-
-
-def placement_on(mesh: Mesh | AbstractMesh, platform: Platform) -> Placement:
-    return Placement(platform, KERNELS[platform], mesh if mesh.size > 1 else None)
 
 
 def local_rows(mesh: Mesh, rows: int) -> list[int]:

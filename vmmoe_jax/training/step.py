@@ -14,8 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from data_prep.errors import UserError
 from vmmoe_jax import prng
-from vmmoe_jax.config import Config, Platform
-from vmmoe_jax.heads import PerPosition, Targets
+from vmmoe_jax.config import Config
+from vmmoe_jax.heads import PerPosition, SomeRows, Targets
+from vmmoe_jax.kernels import Placement
 from vmmoe_jax.metrics import Metrics, averages
 from vmmoe_jax.model.definition import ModelDef, NetworkDef, Weights
 from vmmoe_jax.model.inputs import Batch, Inputs
@@ -25,9 +26,11 @@ from vmmoe_jax.model.network import Network
 from vmmoe_jax.registry import HEADS, LOSSES
 from vmmoe_jax.training.batches import batch_shapes
 from vmmoe_jax.training.optimizers import learning_rate, optimizer_for
-from vmmoe_jax.training.sharding import ROWS, placement_on, shard_like, weight_shapes
+from vmmoe_jax.training.sharding import ROWS, shard_like, weight_shapes
 
 _OWN_PREDICTION_STEPS = 4  # of the flow: scheduled sampling needs only a rough sample
+# XLA would join products that share an operand, and then copy each one's result out of the whole.
+_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 # From a model, a batch and RNG streams to a mean over `batch.loss_mask`, and metrics. Validation gives no streams.
 LossFunction = Callable[[Any, Any, nnx.Rngs | None], tuple[Float[Array, ""], Metrics]]
@@ -41,7 +44,7 @@ def next_concept_loss(network: Network, batch: Batch, rngs: nnx.Rngs | None) -> 
         context = corrupt_context(context, batch.inputs, network, rngs)
     outputs, _ = network(batch.inputs, normalised=context)
 
-    targets = Targets(normalise(batch.targets), normalise(batch.negatives), batch, training=rngs is not None)
+    targets = Targets(normalise(batch.targets), normalise(batch.negatives), batch, rngs is not None, network.placement)
     losses, logged = [], dict[str, Array]()
     for name in network.head_names:
         loss, own = network.heads[name].loss(outputs.heads[name], outputs, targets)
@@ -114,7 +117,10 @@ class Task:
         state = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         everywhere = NamedSharding(self.mesh, P())
         self.init = jax.jit(self._init, out_shardings=state)
-        self.train_step = jax.jit(self._train_step, out_shardings=(state, everywhere), donate_argnums=0)
+        options = _GPU_OPTIONS if isinstance(self.mesh, Mesh) and self.mesh.devices.flat[0].platform == "gpu" else None
+        self.train_step = jax.jit(
+            self._train_step, out_shardings=(state, everywhere), donate_argnums=0, compiler_options=options
+        )
         self.eval_step = jax.jit(self._eval_step, out_shardings=everywhere)
 
     def _train_step(self, state: TrainState, batch: Any, seed: Array) -> tuple[TrainState, Metrics]:
@@ -162,14 +168,11 @@ class Task:
         groups = len(next(compress(jax.tree.leaves(batch), jax.tree.leaves(divided)))) // parts
 
         def of_part(carry: Any, number: Array | int) -> tuple[Any, Any]:
-            # One of every few neighbouring rows, which a device already holds. Which one varies, as domains alternate.
+            # Which of a group's rows comes first varies, as domains alternate.
             picks = (number + jax.random.randint(prng.key(0), (groups,), 0, parts)) % parts
-            pick = jax.vmap(lambda group, row: group[row])
-
-            def part(array: Array, by_rows: bool) -> Array:
-                return pick(array.reshape(groups, parts, *array.shape[1:]), picks) if by_rows else array
-
-            return function(carry, jax.tree.map(part, batch, divided), number)
+            take = SomeRows(picks, parts).take
+            part = jax.tree.map(lambda array, by_rows: take(array) if by_rows else array, batch, divided)
+            return function(carry, part, number)
 
         def add(number: Array, so_far: tuple[Any, Any]) -> tuple[Any, Any]:
             carry, result = of_part(so_far[0], number)
@@ -197,8 +200,8 @@ class NextConceptTask(Task):
     model_def: NetworkDef
 
     def __init__(
-        self, config: Config, mesh: Mesh | AbstractMesh, platform: Platform, *, vector_width: int, domains: int = 1
+        self, config: Config, mesh: Mesh | AbstractMesh, placement: Placement, *, vector_width: int, domains: int = 1
     ) -> None:
         sizes = {"vector_width": vector_width, "domains": domains}
-        model_def = NetworkDef(config, **sizes, placement=placement_on(mesh, platform))
+        model_def = NetworkDef(config, **sizes, placement=placement)
         super().__init__(config, model_def, next_concept_loss, batch_shapes(config, mesh, **sizes))

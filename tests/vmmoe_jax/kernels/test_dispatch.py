@@ -43,7 +43,9 @@ def traffic(monkeypatch):
 
 
 def exchanged(shape):
-    return lambda *inputs: sharded_experts(*inputs, Placement("tpu", "ragged_dot", mesh(shape)))
+    return lambda *inputs: sharded_experts(
+        *inputs, Placement("ragged_dot", dispatch="ragged_all_to_all", mesh=mesh(shape))
+    )
 
 
 def with_gradients(experts):

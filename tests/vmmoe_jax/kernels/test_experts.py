@@ -1,15 +1,13 @@
 import functools
-import re
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from tests.networks import assert_trees_close
 from vmmoe_jax.kernels.experts import ExpertWeights, Sorting, local_experts, reference_experts, tile_rows
 
-CONCEPTS, WIDTH, HIDDEN, EXPERTS = 50, 6, 5, 4
+CONCEPTS, WIDTH, HIDDEN, EXPERTS = 52, 6, 5, 4
 rng = np.random.default_rng(0)
 ROUTINGS = {
     "even": np.argsort(rng.random((CONCEPTS, EXPERTS)))[:, :2],
@@ -39,8 +37,8 @@ def value_and_gradients(kernel):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("kernel", ["looped", "batched", "pallas", "ragged_dot"])
-def test_the_fast_experts_equal_a_loop_over_concepts_in_value_and_gradient(kernel, routing):
+@pytest.mark.parametrize("kernel", ["looped", "batched", "triton", "ragged_dot", "megablox"])
+def test_the_fast_experts_equal_the_reference_in_value_and_gradient(kernel, routing):
     chosen = ROUTINGS[routing]
     assert_trees_close(value_and_gradients(kernel)(chosen), value_and_gradients(None)(chosen))
 
@@ -64,13 +62,15 @@ def test_the_compiled_products_do_not_multiply_with_the_experts():
     assert flops(64) < 1.5 * flops(8)
 
 
-def test_the_pallas_kernels_lower_for_cuda_in_both_passes():
-    def loss(x, weights, chosen):
-        return local_experts(x, chosen, np.ones(chosen.shape), weights, kernel="pallas").sum()
+def test_the_triton_kernels_add_up_many_blocks_and_turns():
+    shapes = [(150, 160), (150, 2), (2, 160, 192), (2, 96, 160)]
+    x, gates, up, down = (normal(*shape) / 4 for shape in shapes)
+    chosen = np.random.default_rng(0).integers(2, size=(150, 2))
 
-    x, up, down = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(4096, 768), (16, 768, 1024), (16, 512, 768)])
-    h100 = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu"))
-    with jax.sharding.use_abstract_mesh(h100):
-        inputs = x, ExpertWeights(up, down), np.zeros((4096, 2), np.int32)
-        lowered = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*inputs).lower(lowering_platforms=("cuda",))
-    assert len(re.findall(r"custom_call @\S*triton", lowered.as_text())) == 6
+    def gradients(experts):
+        def loss(x, weights):
+            return (experts(x, chosen, gates, weights) * x[::-1]).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(x, ExpertWeights(up, down))
+
+    assert_trees_close(gradients(functools.partial(local_experts, kernel="triton")), gradients(reference_experts))

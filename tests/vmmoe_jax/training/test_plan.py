@@ -1,6 +1,7 @@
 import pytest
 
 from tests.networks import LEAN, task_on
+from vmmoe_jax.cli.plan import render
 from vmmoe_jax.config import load_config, presets
 from vmmoe_jax.training.plan import abstract_task, collective_bytes, memory_per_device
 
@@ -14,13 +15,14 @@ def test_each_accelerator_preset_lowers_for_its_target_and_fits(vmmoe, preset, t
         "cuda" if preset == "gpu" else "tpu",
         int(target.split("-")[1]),
     )
-    assert result["fits"]
+    assert result["fits"] and result["limited_by"] == "arithmetic"
     assert result["checkpoint_bytes"] == pytest.approx(12 * result["parameters"]["total"], rel=0.01)
 
 
-def test_the_exchange_lowers_for_cuda_and_a_model_too_large_is_said_not_to_fit(vmmoe):
+def test_a_model_too_large_is_said_not_to_fit_and_to_wait_for_its_links(vmmoe):
     result = vmmoe("plan", "tiny", "--target", "h100-8", "mesh.expert=4", "model.width=65536")
-    assert result["collective_bytes_per_device"]["dispatch"] > 0 and not result["fits"]
+    assert result["collective_bytes_per_device"]["dispatch"] > 0
+    assert "does not fit" in render(result) and "The links are the limit" in render(result)
 
 
 @pytest.mark.parametrize(
