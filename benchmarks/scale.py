@@ -19,6 +19,8 @@ from data_prep.splits import Split
 from vmmoe_jax.config import load_config
 from vmmoe_jax.training.batches import Batches
 
+CHARACTERS = 100  # of a concept
+
 
 @dataclass
 class Synthetic:
@@ -26,19 +28,26 @@ class Synthetic:
 
     concepts: int
     space: Space
-    domain = kind = location = "synthetic"
+    first: int = 0  # the number of its first concept
+    domain: str = "synthetic"
+    kind = "synthetic"
+
+    @property
+    def location(self) -> str:
+        return self.domain
 
     def fingerprint(self) -> str:
         return str(self.concepts)
 
     def size(self) -> int:
-        return 100 * self.concepts
+        return CHARACTERS * self.concepts
 
     def documents(self) -> Iterator[Document]:
-        rng, start = np.random.default_rng(0), 0
-        while start < self.concepts:
+        rng, start = np.random.default_rng(self.first), self.first
+        while start < self.first + self.concepts:
             length = int(rng.integers(2, 99))
-            yield Document((Passage(f"{start} {length}"),), "synthetic")
+            # As long as real text, whose length decides the size of a shard.
+            yield Document((Passage(f"{start} {length} ".ljust(CHARACTERS * length, "-")),), "synthetic")
             start += length
 
     def count_tokens(self, texts: Sequence[str]) -> np.ndarray:
@@ -51,8 +60,14 @@ class Synthetic:
 
 
 def numbered(document: Document, _: object) -> list[tuple[str, Role]]:
-    start, length = map(int, document.passages[0].text.split())
+    start, length = map(int, document.passages[0].text.split()[:2])
     return [(str(number), Role.CONTEXT) for number in range(start, start + length)]
+
+
+def write(folder: Path, *, concepts: int, width: int, domains: int = 1) -> None:
+    space, each = Space("synthetic", "0", "mean", False, False, 32, width), concepts // domains
+    sources = [Synthetic(each, space, 2 * each * number, f"synthetic{number}") for number in range(domains)]
+    prepare(sources, folder, sources[0], split_document=numbered)
 
 
 def measure(folder: Path) -> None:
@@ -67,7 +82,7 @@ def measure(folder: Path) -> None:
     batches = Batches(dataset, config, split=Split.TRAIN, tags=dataset.domains)
     batches.at(0)
     report("the first batch", start)
-    for steps in ((0, 20), (20, 60)):  # the first also opens the shards
+    for steps in ((0, 20), (20, 60)):
         start = time.perf_counter()
         served = sum(int(batch.inputs.real.sum()) for batch in batches.prefetched(*steps))
         report(f"serve steps {steps} at {served / (time.perf_counter() - start):,.0f} concepts/s", start)
@@ -83,9 +98,8 @@ def main() -> None:
     if args.folder.exists():
         measure(args.folder)
         return
-    synthetic = Synthetic(args.concepts, Space("synthetic", "0", "mean", False, False, 32, args.width))
     start = time.perf_counter()
-    prepare([synthetic], args.folder, synthetic, split_document=numbered)
+    write(args.folder, concepts=args.concepts, width=args.width)
     print(f"prepare: {time.perf_counter() - start:.0f} s", flush=True)
     subprocess.run([sys.executable, "-m", "benchmarks.scale", args.folder], check=True)  # for its own peak memory
 

@@ -2,12 +2,14 @@
 
 import json
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader
@@ -24,6 +26,7 @@ from data_prep.splits import Split
 SCAN = 16_384  # concepts per step of a pass over all of them
 REQUESTS = 64  # in flight at once. Their threads wait for the store, so the cores do not limit them
 RECORDS_A_READ = 128
+NEIGHBOURS = 16  # records that are further apart go in separate requests
 # With a buffer, ArrayRecord fetches neighbouring records in one request. It starts no reading ahead of its own.
 READER_OPTIONS = "readahead_buffer_size:16M,max_parallelism:0"
 
@@ -39,6 +42,13 @@ class Documents:
         return len(self.start)
 
 
+class _Read(NamedTuple):
+    shard: int
+    records: list[int]
+    within: Int[np.ndarray, " n"]  # the wanted concepts, in those records laid end to end
+    places: slice | Int[np.ndarray, " n"]  # of those concepts, among all that were asked for
+
+
 def span_ids(starts: Int[np.ndarray, " spans"], lengths: Int[np.ndarray, " spans"]) -> Int64[np.ndarray, " n"]:
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
@@ -50,8 +60,12 @@ class ColumnFile:
         self._path, self._stamp = folder / column.file, column.stamp(folder.name)
         self._reader: ArrayRecordReader | None = None
 
-    @retried
     def read(self, records: list[int]) -> list[bytes]:
+        with suppress(RuntimeError):  # setting up the retries costs more than a small read
+            return self._read(records)
+        return retried(self._read)(records)
+
+    def _read(self, records: list[int]) -> list[bytes]:
         try:
             reader = self._reader = self._reader or self._open()
             return reader.read(records)
@@ -118,33 +132,34 @@ class ConceptReader:
 
         self._open = open_column
 
-    def vectors(
-        self, starts: ArrayLike, lengths: ArrayLike, *, out: np.ndarray | None = None
-    ) -> Float16[np.ndarray, "n width"]:
+    def vectors(self, starts: ArrayLike, lengths: ArrayLike) -> Float16[np.ndarray, "n width"]:
         ids = self._ids(starts, lengths)
-        return self._fill(np.empty((len(ids), self.space.width), np.float16) if out is None else out, VECTORS, ids)
+        return self._filled(np.empty((len(ids), self.space.width), np.float16), VECTORS, ids)
 
     def roles(self, starts: ArrayLike, lengths: ArrayLike) -> UInt8[np.ndarray, " n"]:
         return self._role[np.searchsorted(self._role_start, self._ids(starts, lengths), side="right") - 1]
 
-    def is_last(self, starts: ArrayLike, lengths: ArrayLike) -> Bool[np.ndarray, " n"]:
+    def is_last(self, ids: Int[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         """Of its document."""
-        following = self._ids(starts, lengths) + 1
-        document = np.searchsorted(self.documents.start, following) - 1
-        return self.documents.start[document] + self.documents.length[document] == following
+        document = np.searchsorted(self.documents.start, ids, side="right") - 1
+        return self.documents.start[document] + self.documents.length[document] == ids + 1
 
     def text_hashes(self, starts: ArrayLike, lengths: ArrayLike) -> UInt64[np.ndarray, " n"]:
         """Equal texts have equal hashes, in every data set."""
         ids = self._ids(starts, lengths)
-        return self._fill(np.empty(len(ids), np.uint64), HASHES, ids)
+        return self._filled(np.empty(len(ids), np.uint64), HASHES, ids)
 
     def texts(self, ids: ArrayLike) -> list[str]:
         ids = self._ids(ids, 1)
         texts = np.empty(len(ids), object)
-        for places, records, within in self._reads(TEXTS, ids):
-            read = list(chain.from_iterable(map(json.loads, records)))
+        for shard, records, within, places in self._reads(TEXTS, ids):
+            read = list(chain.from_iterable(map(json.loads, self._open(shard, TEXTS).read(records))))
             texts[places] = [read[index] for index in within.tolist()]
         return texts.tolist()
+
+    def requests(self, out: np.ndarray, column: Column, ids: Int[np.ndarray, " n"]) -> list[Callable[[], None]]:
+        """Calls that between them fill `out` with vectors or hashes, each by one sequential read, on any thread."""
+        return [partial(self._copy, out, column, read) for read in self._reads(column, ids, NEIGHBOURS)]
 
     def scan(self) -> Iterator[tuple[int, int]]:
         """Spans of bounded size that cover every concept, in order."""
@@ -165,27 +180,32 @@ class ConceptReader:
             raise IndexError(f"concept ids run from 0 to {self.concepts - 1}, not from {ids.min()} to {ids.max()}")
         return ids
 
-    def _fill(self, out: np.ndarray, column: Column, ids: Int[np.ndarray, " n"]) -> np.ndarray:
-        for places, records, within in self._reads(column, ids):
-            values = np.frombuffer(b"".join(records), out.dtype.newbyteorder("<")).reshape(-1, *out.shape[1:])
-            if isinstance(places, slice):
-                values.take(within, 0, out[places], "clip")  # the default mode copies twice
-            else:
-                out[places] = values[within]
+    def _filled(self, out: np.ndarray, column: Column, ids: Int[np.ndarray, " n"]) -> np.ndarray:
+        for read in self._reads(column, ids):
+            self._copy(out, column, read)
         return out
 
-    def _reads(
-        self, column: Column, ids: Int[np.ndarray, " n"]
-    ) -> Iterator[tuple[slice | np.ndarray, list[bytes], np.ndarray]]:
-        """Some places in `ids`, the records that hold them, and their places in those records laid end to end."""
+    def _copy(self, out: np.ndarray, column: Column, read: _Read) -> None:
+        content = b"".join(self._open(read.shard, column).read(read.records))
+        values = np.frombuffer(content, out.dtype.newbyteorder("<")).reshape(-1, *out.shape[1:])
+        if isinstance(read.places, slice):
+            values.take(read.within, 0, out[read.places], "clip")  # the default mode copies twice
+        else:
+            out[read.places] = values[read.within]
+
+    def _reads(self, column: Column, ids: Int[np.ndarray, " n"], widest_gap: float = np.inf) -> Iterator[_Read]:
+        """Each record that holds some of `ids` once, in stored order."""
         order = None if (ids[1:] >= ids[:-1]).all() else ids.argsort()
         ids = ids if order is None else ids[order]
         edges = ids.searchsorted(self._first)
         for shard in np.flatnonzero(np.diff(edges)).tolist():
-            record, offset = np.divmod(ids[edges[shard] : edges[shard + 1]] - self._first[shard], column.block)
-            is_new = np.diff(record, prepend=-1) > 0
-            within = (is_new.cumsum() - 1) % RECORDS_A_READ * column.block + offset
-            for begin, end in pairwise([*np.flatnonzero(is_new)[::RECORDS_A_READ], len(record)]):
-                places = slice(edges[shard] + begin, edges[shard] + end)
-                records = self._open(shard, column).read(record[begin:end][is_new[begin:end]].tolist())
-                yield places if order is None else order[places], records, within[begin:end]
+            own = ids[edges[shard] : edges[shard + 1]] - self._first[shard]
+            record = own // column.block
+            firsts = np.flatnonzero(np.concatenate([[True], record[1:] != record[:-1], [True]]))
+            records = record[firsts[:-1]]
+            within = own + np.repeat((np.arange(len(records)) - records) * column.block, np.diff(firsts))
+            runs = pairwise([0, *np.flatnonzero(np.diff(records) > widest_gap) + 1, len(records)])
+            for begin, end in pairwise([*(n for run in runs for n in range(*run, RECORDS_A_READ)), len(records)]):
+                places = slice(edges[shard] + firsts[begin], edges[shard] + firsts[end])
+                wanted = within[firsts[begin] : firsts[end]] - begin * column.block
+                yield _Read(shard, records[begin:end].tolist(), wanted, places if order is None else order[places])

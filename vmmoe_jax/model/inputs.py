@@ -77,4 +77,4 @@ def labelled(
     """A `Batch` up to its `is_last`, from what `pack` gave and the facts of the concepts that it was given."""
     loss_mask = np.asarray(inputs.real & (inputs.role != Role.ENDING))
     following = index + loss_mask
-    return inputs, vectors[following], loss_mask, hashes[following], is_last[following]
+    return inputs, vectors[following], loss_mask, hashes[following].astype(np.uint32), is_last[following]

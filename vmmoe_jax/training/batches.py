@@ -22,7 +22,7 @@ from vmmoe_jax.config import Config
 from vmmoe_jax.model.inputs import NO_DOMAIN, WITH_ENDING, Batch, Inputs, Window, labelled, pack
 from vmmoe_jax.training.buffers import ByRow, Indices, gather
 from vmmoe_jax.training.sharding import AXES, batch_array
-from vmmoe_jax.training.streams import BlockShuffle, GlobalShuffle, InMemory, Line, Stream, Stretch
+from vmmoe_jax.training.streams import BlockShuffle, GlobalShuffle, InMemory, Line, Stream, Stretch, Targets
 
 log = logging.getLogger(__name__)
 
@@ -204,29 +204,30 @@ class Batches(Loader):
                 continue
             rng = np.random.default_rng([self.seed, _NEGATIVES, step, lane])
             rows = self._next_rows(lane, (step + lane) * self.lane_rows)
+            at_hand = [stream.targets(row) for stream, row in zip(self.streams, rows, strict=True)]
             for pool, parts in enumerate(pools):
                 end = 0
-                for stream, row, sample in self._draw(pool, len(own), rows, rng):
+                for targets, sample in self._draw(pool, len(own), at_hand, rng):
                     if len(ours := sample[own[end : end + len(sample)]]):
-                        parts.append(stream.fetch(row, ours))
+                        parts.append(targets.fetch(ours))
                     end += len(sample)
         buffers, indices = zip(*(part for parts in pools for part in parts), strict=True)
         vectors, hashes = gather("vectors", buffers, indices), gather("hashes", buffers, indices)
-        return [vectors.reshape(self.pools, -1, vectors.shape[1]), hashes.reshape(self.pools, -1)]
+        return [vectors.reshape(self.pools, -1, vectors.shape[1]), hashes.astype(np.uint32).reshape(self.pools, -1)]
 
     def _draw(
-        self, pool: int, missing: int, rows: list[int], rng: np.random.Generator
-    ) -> Iterator[tuple[Stream, int, Indices]]:
+        self, pool: int, missing: int, at_hand: list[Targets], rng: np.random.Generator
+    ) -> Iterator[tuple[Targets, Indices]]:
         """A pool's own domains give the hard negatives. A few from the others keep the domains apart."""
         own = np.array([stream.domain % self.pools == pool for stream in self.streams])
         shares = own / max(own.sum(), 1) + self.config.loss.other_domains / len(own)
         each = 1 if self.buffered else max(missing // _NEGATIVE_STRETCHES, 8)
         while missing:
             counts = rng.multinomial(-(-missing // each), shares / shares.sum())
-            for stream, row, count in zip(self.streams, rows, counts.tolist(), strict=True):
-                sample = stream.sample(row, count, each, rng)[:missing]
+            for targets, count in zip(at_hand, counts.tolist(), strict=True):
+                sample = targets.sample(count, each, rng)[:missing]
                 missing -= len(sample)
-                yield stream, row, sample
+                yield targets, sample
 
 
 def _documents_by_domain(dataset: Dataset, split: Split, weights: dict[str, float]) -> dict[str, Line]:

@@ -1,14 +1,15 @@
 """Concepts in memory, and the threads that read them there."""
 
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-from typing import Literal
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Literal, Self
 
 import numpy as np
 from jaxtyping import Int
 
-from data_prep.reader import REQUESTS, ConceptReader
+from data_prep.reader import REQUESTS, ConceptReader, span_ids
+from data_prep.shards import HASHES, VECTORS
 
 Name = Literal["vectors", "hashes", "roles", "is_last"]
 Indices = Int[np.ndarray, " n"]
@@ -17,34 +18,34 @@ _READERS = ThreadPoolExecutor(REQUESTS, "reader")
 
 
 class Buffer:
-    """Spans of a data set, end to end. It fills in the background, a task for each run of spans between two `cuts`."""
+    """Spans of a data set, end to end, each within one document."""
 
-    def __init__(self, dataset: ConceptReader, starts: Indices, lengths: Indices, cuts: Sequence[int] = ()) -> None:
-        edges = np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
-        self.starts, size = edges[:-1], edges[-1]  # of the spans, here
-        self._columns: dict[Name, np.ndarray] = {
-            "vectors": np.empty((size, dataset.space.width), np.float16),
-            "hashes": np.empty(size, np.uint32),
-            "roles": np.empty(size, np.uint8),
-            "is_last": np.empty(size, bool),
-        }
-        self._reads = [
-            _READERS.submit(self._read, dataset, starts[a:b], lengths[a:b], slice(edges[a], edges[b]))
-            for a, b in pairwise([0, *cuts, len(starts)])
-        ]
+    def __init__(self, dataset: ConceptReader, starts: Indices, lengths: Indices) -> None:
+        ids, ends = span_ids(starts, lengths), lengths.cumsum()
+        self.starts = ends - lengths  # of the spans, here
+        vectors, hashes = np.empty((len(ids), dataset.space.width), np.float16), np.empty(len(ids), np.uint64)
+        is_last = np.zeros(len(ids), bool)
+        is_last[ends - 1] = dataset.is_last(ids[ends - 1])
+        roles = dataset.roles(starts, lengths)
+        self._columns = {"vectors": vectors, "hashes": hashes, "roles": roles, "is_last": is_last}
+        self._requests = dataset.requests(hashes, HASHES, ids) + dataset.requests(vectors, VECTORS, ids)
+        self._started: list[Future[None]] = []
+        self._lock = threading.Lock()
+
+    def read_ahead(self, share: float = 1) -> Self:
+        """Starts to read that share of it in the background, if it has not yet."""
+        with self._lock:
+            due = self._requests[len(self._started) : int(share * len(self._requests))]
+            self._started += map(_READERS.submit, due)
+        return self
 
     def __getitem__(self, column: Name) -> np.ndarray:
         """Waits for the reads, and raises what they raised."""
-        for read in self._reads:
-            read.result()
-        self._reads = []
+        if self._requests:
+            for request in self.read_ahead()._started:
+                request.result()
+            self._requests = []
         return self._columns[column]
-
-    def _read(self, dataset: ConceptReader, starts: Indices, lengths: Indices, place: slice) -> None:
-        dataset.vectors(starts, lengths, out=self._columns["vectors"][place])
-        self._columns["hashes"][place] = dataset.text_hashes(starts, lengths)
-        self._columns["roles"][place] = dataset.roles(starts, lengths)
-        self._columns["is_last"][place] = dataset.is_last(starts, lengths)
 
 
 def gather(column: Name, buffers: Sequence[Buffer], indices: Sequence[Indices] | np.ndarray) -> np.ndarray:

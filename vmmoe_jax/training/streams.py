@@ -7,7 +7,7 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,16 +15,11 @@ from data_prep.reader import ConceptReader, span_ids
 from vmmoe_jax.training.buffers import Buffer, Indices
 
 BLOCK = 2_048  # pairs that are read in order, in one request
+_GOLDEN = (5**0.5 - 1) / 2  # any run of its multiples, modulo 1, is evenly spread
 _DOCUMENTS, _BLOCKS = 0, 3  # keep their random draws apart, and from those of `batches`
 
 
-class Stretch(NamedTuple):
-    """Consecutive concepts of one document, each of which has a next one."""
-
-    start: int
-    pairs: int
-
-
+Stretch = tuple[int, int]  # the first of some consecutive pairs of one document, and their number
 Row = tuple[Buffer, list[Stretch]]
 
 
@@ -65,6 +60,16 @@ class Shuffle:
         return self.line.cut(begin := int(self.begins[row]), begin + self.row_length)
 
 
+class Targets(Protocol):
+    """What negatives are drawn from."""
+
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> Indices:
+        """`count` runs of up to `length` targets."""
+
+    def fetch(self, sample: Indices) -> tuple[Buffer, Indices]:
+        """Where to find some of a sample."""
+
+
 class Stream(ABC):
     def __init__(self, dataset: ConceptReader, documents: Line, *, domain: int, row_length: int, seed: int) -> None:
         self.dataset, self.documents = dataset, documents
@@ -75,12 +80,8 @@ class Stream(ABC):
     def row(self, index: int) -> Row: ...
 
     @abstractmethod
-    def sample(self, index: int, count: int, length: int, rng: np.random.Generator) -> Indices:
-        """At least `count` targets and at most `length` times as many, from what is at hand at that row."""
-
-    @abstractmethod
-    def fetch(self, index: int, sample: Indices) -> tuple[Buffer, Indices]:
-        """Where to find some of a `sample`."""
+    def targets(self, index: int) -> Targets:
+        """Those that are at hand with that row."""
 
 
 class GlobalShuffle(Stream):
@@ -93,15 +94,17 @@ class GlobalShuffle(Stream):
 
     def row(self, index: int) -> Row:
         starts, pairs = self._row(index)
-        buffer = Buffer(self.dataset, starts, pairs + 1)
+        buffer = Buffer(self.dataset, starts, pairs + 1).read_ahead()
         return buffer, _stretches(buffer.starts, pairs)
 
-    def sample(self, index: int, count: int, length: int, rng: np.random.Generator) -> Indices:
+    def targets(self, index: int) -> Targets:
+        return self
+
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> Indices:
         return self.documents.sample(count, length, rng)
 
-    def fetch(self, index: int, sample: Indices) -> tuple[Buffer, Indices]:
-        leaps = np.flatnonzero(np.diff(sample) != 1) + 1
-        return Buffer(self.dataset, sample, np.ones_like(sample), leaps[7::8].tolist()), np.arange(len(sample))
+    def fetch(self, sample: Indices) -> tuple[Buffer, Indices]:
+        return Buffer(self.dataset, sample, np.ones_like(sample)).read_ahead(), np.arange(len(sample))
 
     def _row(self, index: int) -> tuple[Indices, Indices]:
         epoch, row = divmod(index, self.rows_per_epoch)
@@ -112,15 +115,14 @@ class InMemory(GlobalShuffle):
     """The same rows, from a domain that is read once."""
 
     def __init__(self, dataset: ConceptReader, documents: Line, *, domain: int, row_length: int, seed: int) -> None:
-        cuts = np.flatnonzero(np.diff(documents.ends // BLOCK)) + 1
-        self.buffer = Buffer(dataset, documents.starts, documents.pairs + 1, cuts.tolist())
+        self.buffer = Buffer(dataset, documents.starts, documents.pairs + 1).read_ahead()
         held = Line(self.buffer.starts, documents.pairs)
         super().__init__(dataset, held, domain=domain, row_length=row_length, seed=seed)
 
     def row(self, index: int) -> Row:
         return self.buffer, _stretches(*self._row(index))
 
-    def fetch(self, index: int, sample: Indices) -> tuple[Buffer, Indices]:
+    def fetch(self, sample: Indices) -> tuple[Buffer, Indices]:
         return self.buffer, sample
 
 
@@ -131,11 +133,17 @@ class _Fill(NamedTuple):
     rows: Shuffle
     targets: Indices
 
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> Indices:
+        return self.targets[rng.integers(len(self.targets), size=count)]
+
+    def fetch(self, sample: Indices) -> tuple[Buffer, Indices]:
+        return self.buffer, sample
+
 
 class BlockShuffle(Stream):
     """Shuffles blocks of the stored order, and then the documents of as many blocks as fill a buffer.
 
-    This is CorgiPile (Xu et al., 2022). Row `index` is in lane `index % lanes`. Each lane takes its own part of an
+    Row `index` is in lane `index % lanes`. Each lane takes its own part of an
     epoch's blocks, so a host reads only for the lanes that it is asked about.
     """
 
@@ -163,21 +171,18 @@ class BlockShuffle(Stream):
         fill, row = self._at(index)
         return fill.buffer, _stretches(*fill.rows[row])
 
-    def sample(self, index: int, count: int, length: int, rng: np.random.Generator) -> Indices:
-        targets = self._at(index)[0].targets
-        return targets[rng.integers(len(targets), size=count)]
-
-    def fetch(self, index: int, sample: Indices) -> tuple[Buffer, Indices]:
-        return self._at(index)[0].buffer, sample
+    def targets(self, index: int) -> Targets:
+        return self._at(index)[0]
 
     def _at(self, index: int) -> tuple[_Fill, int]:
-        """Also starts to read the lane's next fill."""
+        """Also reads the lane's next fill, in step with the first half of this one: a burst would hold the GIL."""
         epoch, rows, row = self._locate(index)
-        following = self._locate(index + (len(rows) - row) * self.lanes)
+        next_epoch, next_rows, _ = self._locate(index + (len(rows) - row) * self.lanes)
         fills = self._fills[index % self.lanes]
         with self._lock:
-            fill = fills(epoch, rows)
-            fills(*following[:2])
+            fill, following = fills(epoch, rows), fills(next_epoch, next_rows)
+        fill.buffer.read_ahead()
+        following.buffer.read_ahead(2 * row / len(rows))
         return fill, row
 
     def _locate(self, index: int) -> tuple[int, range, int]:
@@ -192,23 +197,28 @@ class BlockShuffle(Stream):
         return epoch, range(first + begin, first + end), turn - begin
 
     def _block_order(self, epoch: int) -> Indices:
-        """Where each block begins in the stored order. A short one comes last."""
-        whole = self.documents.total // self.block
-        order = np.random.default_rng([self.seed, _BLOCKS, self.domain, epoch]).permutation(whole)
-        return np.append(order, whole) * self.block
+        """Where each block begins in the stored order. A short one comes last.
+
+        The blocks that the lanes hold at one time are a stratified sample, so that sorted data mixes too.
+        """
+        rng, whole = np.random.default_rng([self.seed, _BLOCKS, self.domain, epoch]), self.documents.total // self.block
+        by_time = (np.arange(whole) * self.lanes % max(whole, 1)).argsort(kind="stable").argsort()
+        stratum = self.block / (self.lanes * self.rows_per_fill * self.row_length)
+        places = (by_time * _GOLDEN + rng.random() + rng.random(whole) * stratum) % 1
+        return np.append(places.argsort().argsort(), whole) * self.block
 
     def _fill(self, epoch: int, rows: range) -> _Fill:
         begin, end = rows.start * self.row_length, min(rows.stop * self.row_length, self.documents.total)
-        blocks = []
+        spans = []
         for place in range(begin - begin % self.block, end, self.block):
             shift = int(self._blocks(epoch)[place // self.block]) - place
-            blocks.append(self.documents.cut(max(begin, place) + shift, min(end, place + self.block) + shift))
-        starts, pairs = map(np.concatenate, zip(*blocks, strict=True))
-        buffer = Buffer(self.dataset, starts, pairs + 1, np.cumsum([len(own) for own, _ in blocks])[:-1].tolist())
+            spans.append((max(begin, place) + shift, min(end, place + self.block) + shift))
+        starts, pairs = map(np.concatenate, zip(*(self.documents.cut(*span) for span in sorted(spans)), strict=True))
+        buffer = Buffer(self.dataset, starts, pairs + 1)
         seed = [self.seed, _DOCUMENTS, self.domain, epoch, rows.start]
         shuffle = Shuffle(Line(buffer.starts, pairs), self.row_length, seed)
         return _Fill(buffer, shuffle, span_ids(buffer.starts + 1, pairs))
 
 
 def _stretches(starts: Indices, pairs: Indices) -> list[Stretch]:
-    return list(map(Stretch, starts.tolist(), pairs.tolist()))
+    return list(zip(starts.tolist(), pairs.tolist(), strict=True))

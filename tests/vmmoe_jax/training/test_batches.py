@@ -1,5 +1,4 @@
 from collections import Counter
-from concurrent.futures import Future
 from functools import partial
 from itertools import pairwise
 
@@ -9,6 +8,7 @@ import pytest
 
 from data_prep.document import Role
 from data_prep.errors import UserError
+from data_prep.shards import VECTORS
 from data_prep.splits import Split
 from vmmoe_jax.config import load_config
 from vmmoe_jax.training.batches import Batches, Mixture, stage_at
@@ -33,20 +33,19 @@ def pairs(dataset, split):
 
 @pytest.fixture
 def reads(walks, monkeypatch):
-    """The starts and lengths of each request for vectors. No thread reads them later than they are asked for."""
-    asked, vectors = [], walks.vectors
+    """The ids of each buffer's vectors."""
+    asked, requests = [], walks.requests
 
-    def at_once(function, *arguments):
-        (done := Future()).set_result(function(*arguments))
-        return done
+    def noted(out, column, ids):
+        asked.extend([ids] * (column == VECTORS))
+        return requests(out, column, ids)
 
-    monkeypatch.setattr("vmmoe_jax.training.buffers._READERS.submit", at_once)
-    monkeypatch.setattr(walks, "vectors", lambda *spans, **out: asked.append(spans) or vectors(*spans, **out))
+    monkeypatch.setattr(walks, "requests", noted)
     return asked
 
 
 def concepts_in(reads):
-    return sum(lengths.sum() for _, lengths in reads)
+    return sum(map(len, reads))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_an_epoch_meets_every_pair_once_in_full_rows_and_a_new_order(walks, kind
         rows = [stream.row(epoch * stream.rows_per_epoch + row) for row in range(stream.rows_per_epoch)]
         assert sum(sum(size for _, size in row) != 16 for _, row in rows) <= 1
         orders.append([h for buffer, row in rows for at, size in row for h in buffer["hashes"][at + 1 : at + 1 + size]])
-        assert sorted(orders[-1]) == sorted(walks.text_hashes(starts + 1, lengths - 1).astype(np.uint32))
+        assert sorted(orders[-1]) == sorted(walks.text_hashes(starts + 1, lengths - 1))
     assert orders[0] != orders[1]
 
 
@@ -109,7 +108,7 @@ def test_a_host_reads_its_share_of_large_data_in_stored_order(walks, reads):
         source = batches(walks, *BUFFERED, "train.rows=32", "train.row_length=8", share=share)
         served = sum(source.at(step).inputs.real.sum() for step in range(10))
         totals.append(concepts_in(reads))
-        assert served < totals[-1] < 2 * served and all((np.diff(starts) > 0).all() for starts, _ in reads)
+        assert served < totals[-1] < 2 * served and all((np.diff(ids) >= 0).all() for ids in reads)
     assert totals[1] < 0.3 * totals[0]
 
 
