@@ -24,7 +24,8 @@ from data_prep.shards import Column, write_column
 CODEBOOK = "codebook.safetensors"
 MOST_LISTS = 16_384
 PROBES = 64  # lists that a query visits
-BLOCK = 1 << 21  # concepts. A build holds the codes of one block, and a search those of two at most
+BLOCK = 1 << 21  # concepts, whose codes a build holds at once
+HELD_BYTES = 500_000_000  # of lists. A search holds these, and one block's more
 SHORTLIST = 100  # candidates beyond k that the codes pass on, to be ranked by their stored vectors
 LISTS_A_READ = 64
 
@@ -116,7 +117,7 @@ class InvertedLists:
             self._empty()
         missing = sorted(lists - held)
         for block in self.blocks if missing else ():
-            if self._index.ntotal > BLOCK:
+            if self._index.ntotal * self._entry.itemsize > HELD_BYTES:
                 yield
                 self._empty()
                 fits = False

@@ -87,7 +87,7 @@ def _builder(location: str) -> Any:
 def _how_to_build(name: str) -> str:
     return (
         f"build it with `tfds build {name} --file_format=array_record`. That command needs TensorFlow, which VMMoE "
-        "does not install: `pip install tensorflow tensorflow-datasets apache-beam`, best in an environment of its own"
+        "does not install: see docs/sources.md"
     )
 
 

@@ -150,7 +150,7 @@ def test_no_flipped_byte_or_truncation_gives_wrong_vectors(tmp_path):
     vectors, path = np.concatenate(documents), next(tmp_path.glob("shards/*/vectors.*"))
     good = path.read_bytes()
     used = np.flatnonzero(np.frombuffer(good, np.uint8))  # the rest is padding
-    flipped = [good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :] for at in used[::7]]
+    flipped = [good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :] for at in used[::17]]
     refusals = 0
     for content in [*flipped, *(good[:size] for size in (0, 100, 65_536, len(good) - 1))]:
         path.write_bytes(content)

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -221,6 +222,7 @@ def test_a_prefix_belongs_to_the_space(gtr):
     plain, prefixed = load_encoder(gtr), load_encoder(gtr, prefix="the a: ")
     np.testing.assert_allclose(prefixed.encode(["cat"]), plain.encode(["the a: cat"]), atol=1e-6)
     np.testing.assert_array_equal(encoder_for(prefixed.space).encode(["cat"]), prefixed.encode(["cat"]))
+    assert pickle.loads(pickle.dumps(prefixed.reload))().space == prefixed.space  # as a worker gets it
     with pytest.raises(UserError, match="prefix '' against 'the a: '"):
         plain.space.require_same(prefixed.space, ours="one", theirs="other")
 

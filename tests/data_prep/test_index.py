@@ -26,6 +26,7 @@ def small_limits():
         patch.setattr(ivf, "PROBES", 3)
         patch.setattr(ivf, "SHORTLIST", 20)
         patch.setattr(ivf, "BLOCK", 400)
+        patch.setattr(ivf, "HELD_BYTES", 400 * (8 + 1))  # a block's ids and codes
         yield
     faiss.omp_set_num_threads(threads)
 

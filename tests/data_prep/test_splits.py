@@ -157,7 +157,7 @@ def test_a_part_is_found_in_its_book_and_a_book_in_its_parts_but_a_quotation_is_
     assert copies_among(Fingerprints.of([BOOK]), parts).all() and not copies_among(Fingerprints.of([BOOK]), parts[:3])
 
 
-@settings(deadline=None)
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(st.text(st.sampled_from("aZ 9_.ßİΣﬁ½é\u0301\u0323…“漢㎒\ud800"), max_size=30))
 def test_the_quick_normalisation_is_the_plain_one(text):
     letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text)))

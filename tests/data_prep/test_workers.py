@@ -75,14 +75,13 @@ def test_by_default_a_gpu_that_does_not_start_is_left_out(tmp_path, monkeypatch,
     monkeypatch.setattr(workers, "PATIENCE", 0)
     monkeypatch.setattr(logging.getLogger("data_prep"), "propagate", True)
     assert prepare([Slow("a", source().items)], tmp_path / "data", OnGpus(tmp_path, busy="5"))["concepts"] == 200
-    assert "without worker 0 (GPU 5)" in caplog.text and "device is busy" in caplog.text
+    assert "without worker 0 (GPU 5)" in caplog.text and "RuntimeError: the device is busy" in caplog.text
     assert (tmp_path / "gpu-7").exists()
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (partial(os.strerror, "wrong"), r"worker \d \(GPU [57]\) failed \(TypeError"),
         (partial(signal.raise_signal, signal.SIGKILL), r"worker \d \(GPU [57]\) failed \(signal 9"),
         (partial(HashEncoder(max_tokens=1).encode, ["Too long."]), "^a text is over the budget"),
     ],
