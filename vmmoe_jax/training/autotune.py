@@ -201,7 +201,7 @@ def matmul_trial(config: Config, mesh: Mesh, vector_width: int, domains: int) ->
     concepts, experts = rows * train.row_length, model.experts
 
     def make() -> Any:
-        appeal = jnp.linspace(1, 0, experts).at[experts // 2].set(-1e3)
+        appeal = (jnp.arange(experts) % 2 / 2).at[experts // 2].set(-1e3)
         chosen = top_k(_normal(1, (concepts, experts), float) + appeal, model.active_experts)
         chosen = jnp.where(jnp.arange(concepts)[:, None] % 61 == 60, -1, chosen)
         up = _normal(2, (experts, model.width, 2 * model.expert_width), dtype) * model.width**-0.5

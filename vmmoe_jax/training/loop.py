@@ -61,7 +61,8 @@ def train(
         else:
             run = Run.new(out, config, dataset, init)
         sizes = {"vector_width": dataset.space.width, "domains": len(run.domains)}
-        task = NextConceptTask(config, mesh, tuned_placement(config, mesh, **sizes), **sizes)
+        with _memory_explained():
+            task = NextConceptTask(config, mesh, tuned_placement(config, mesh, **sizes), **sizes)
         require_room(task.state_shapes, task.batch_shapes)
         share = local_rows(mesh, config.train.rows)
         training, held_out = (

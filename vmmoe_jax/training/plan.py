@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from data_prep.errors import UserError
 from vmmoe_jax import prng
 from vmmoe_jax.config import Config, Platform
-from vmmoe_jax.kernels.dispatch import receive_capacity
+from vmmoe_jax.kernels.dispatch import USUAL_SKEW
 from vmmoe_jax.training import gpu_compiler
 from vmmoe_jax.training.autotune import preferred_placement
 from vmmoe_jax.training.hardware import ACCELERATORS, GPUS_A_HOST, Accelerator, array_bytes
@@ -124,17 +124,15 @@ def memory_per_device(task: NextConceptTask) -> dict[str, int]:
     activations = heads + config.model.layers * layer
     if config.train.remat:  # one layer at a time is worked out again in full
         activations += heads_and_layer(remat=False)[1]
-    peers = task.mesh.shape["expert"]
-    capacity = receive_capacity(_local_concepts(task), config.model.active_experts, config.model.experts, peers)
-    # The inbox and what is served from it, with their gradients. And one part of it, through an expert and back.
-    buffers = capacity * (4 * config.model.width + (4 * config.model.width + 6 * config.model.expert_width) // peers)
+    row = 4 * config.model.width + 6 * config.model.expert_width  # through an expert and back
+    buffers = int(USUAL_SKEW * _local_concepts(task) * config.model.active_experts * row)
     return {
         "weights": array_bytes(state.weights, per_device=True),
         "optimizer": array_bytes(state.optimizer, per_device=True),
         "gradients": array_bytes(state.weights, per_device=True) * min(config.train.accumulate, 2),
         "batches": 2 * array_bytes(task.batch_shapes, per_device=True),
         "activations": activations,
-        "dispatch_buffers": buffers * _itemsize(task) if peers > 1 else 0,
+        "dispatch_buffers": buffers * _itemsize(task) if task.mesh.shape["expert"] > 1 else 0,
     }
 
 
