@@ -4,6 +4,7 @@ import bisect
 import functools
 import logging
 import math
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,9 +21,9 @@ from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax.config import Config
 from vmmoe_jax.model.inputs import NO_DOMAIN, WITH_ENDING, Batch, Inputs, Window, labelled, pack
-from vmmoe_jax.training.buffers import ByRow, Indices, gather
+from vmmoe_jax.training.buffers import Buffer, ByRow, Indices, gather
 from vmmoe_jax.training.sharding import AXES, batch_array
-from vmmoe_jax.training.streams import BlockShuffle, GlobalShuffle, InMemory, Line, Stream, Stretch, Targets
+from vmmoe_jax.training.streams import BlockShuffle, GlobalShuffle, InMemory, Line, Stream, Stretch, Supply
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Mixture:
         return counts
 
     def stream(self, turn: int) -> int:
-        return list(map(int.__sub__, self.counts(turn + 1), self.counts(turn))).index(1)
+        return [*map(operator.gt, self.counts(turn + 1), self.counts(turn))].index(True)
 
 
 def stage_at(step: int, config: Config, *, steps_per_epoch: float) -> int:
@@ -179,7 +180,7 @@ class Batches(Loader):
         return Batch._make([*labels, np.array(pool, np.int32), *negatives])
 
     def _next_rows(self, lane: int, turn: int) -> list[int]:
-        """Each stream's next row for a lane. A lane's first turn is its first row, so that a batch mixes evenly."""
+        """Each stream's next row for a lane. Lanes begin at staggered turns, so each batch mixes evenly."""
         now, at_first = self.mixture.counts(turn), self.mixture.counts(lane * self.lane_rows)
         return [(count - skipped) * self.lanes + lane for count, skipped in zip(now, at_first, strict=True)]
 
@@ -197,37 +198,38 @@ class Batches(Loader):
                 start += length
 
     def _negatives(self, step: int) -> list[np.ndarray]:
-        pools: list[list] = [[] for _ in range(self.pools)]
+        """This process's part of each pool, and its hashes."""
+        pools: list[list[tuple[Buffer, Indices]]] = [[] for _ in range(self.pools)]
         edges = -(-np.arange(self.lanes + 1) * self.config.negatives // self.lanes)
         for lane, own in enumerate(np.split(self.own_negatives, edges[1:-1])):
             if not own.any():
                 continue
             rng = np.random.default_rng([self.seed, _NEGATIVES, step, lane])
             rows = self._next_rows(lane, (step + lane) * self.lane_rows)
-            at_hand = [stream.targets(row) for stream, row in zip(self.streams, rows, strict=True)]
+            at_hand = [stream.supply(row) for stream, row in zip(self.streams, rows, strict=True)]
             for pool, parts in enumerate(pools):
                 end = 0
-                for targets, sample in self._draw(pool, len(own), at_hand, rng):
+                for supply, sample in self._draw(pool, len(own), at_hand, rng):
                     if len(ours := sample[own[end : end + len(sample)]]):
-                        parts.append(targets.fetch(ours))
+                        parts.append(supply.fetch(ours))
                     end += len(sample)
         buffers, indices = zip(*(part for parts in pools for part in parts), strict=True)
         vectors, hashes = gather("vectors", buffers, indices), gather("hashes", buffers, indices)
         return [vectors.reshape(self.pools, -1, vectors.shape[1]), hashes.astype(np.uint32).reshape(self.pools, -1)]
 
     def _draw(
-        self, pool: int, missing: int, at_hand: list[Targets], rng: np.random.Generator
-    ) -> Iterator[tuple[Targets, Indices]]:
+        self, pool: int, missing: int, at_hand: list[Supply], rng: np.random.Generator
+    ) -> Iterator[tuple[Supply, Indices]]:
         """A pool's own domains give the hard negatives. A few from the others keep the domains apart."""
         own = np.array([stream.domain % self.pools == pool for stream in self.streams])
         shares = own / max(own.sum(), 1) + self.config.loss.other_domains / len(own)
         each = 1 if self.buffered else max(missing // _NEGATIVE_STRETCHES, 8)
         while missing:
             counts = rng.multinomial(-(-missing // each), shares / shares.sum())
-            for targets, count in zip(at_hand, counts.tolist(), strict=True):
-                sample = targets.sample(count, each, rng)[:missing]
+            for supply, count in zip(at_hand, counts.tolist(), strict=True):
+                sample = supply.sample(count, each, rng)[:missing]
                 missing -= len(sample)
-                yield targets, sample
+                yield supply, sample
 
 
 def _documents_by_domain(dataset: Dataset, split: Split, weights: dict[str, float]) -> dict[str, Line]:

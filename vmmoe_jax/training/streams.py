@@ -18,7 +18,6 @@ BLOCK = 2_048  # pairs that are read in order, in one request
 _GOLDEN = (5**0.5 - 1) / 2  # any run of its multiples, modulo 1, is evenly spread
 _DOCUMENTS, _BLOCKS = 0, 3  # keep their random draws apart, and from those of `batches`
 
-
 Stretch = tuple[int, int]  # the first of some consecutive pairs of one document, and their number
 Row = tuple[Buffer, list[Stretch]]
 
@@ -60,8 +59,8 @@ class Shuffle:
         return self.line.cut(begin := int(self.begins[row]), begin + self.row_length)
 
 
-class Targets(Protocol):
-    """What negatives are drawn from."""
+class Supply(Protocol):
+    """The targets that negatives are drawn from."""
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> Indices:
         """`count` runs of up to `length` targets."""
@@ -80,8 +79,8 @@ class Stream(ABC):
     def row(self, index: int) -> Row: ...
 
     @abstractmethod
-    def targets(self, index: int) -> Targets:
-        """Those that are at hand with that row."""
+    def supply(self, index: int) -> Supply:
+        """What is at hand with that row."""
 
 
 class GlobalShuffle(Stream):
@@ -97,7 +96,7 @@ class GlobalShuffle(Stream):
         buffer = Buffer(self.dataset, starts, pairs + 1).read_ahead()
         return buffer, _stretches(buffer.starts, pairs)
 
-    def targets(self, index: int) -> Targets:
+    def supply(self, index: int) -> Supply:
         return self
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> Indices:
@@ -134,6 +133,7 @@ class _Fill(NamedTuple):
     targets: Indices
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> Indices:
+        """Single ones, which cost no more from memory."""
         return self.targets[rng.integers(len(self.targets), size=count)]
 
     def fetch(self, sample: Indices) -> tuple[Buffer, Indices]:
@@ -143,8 +143,8 @@ class _Fill(NamedTuple):
 class BlockShuffle(Stream):
     """Shuffles blocks of the stored order, and then the documents of as many blocks as fill a buffer.
 
-    Row `index` is in lane `index % lanes`. Each lane takes its own part of an
-    epoch's blocks, so a host reads only for the lanes that it is asked about.
+    Row `index` is in lane `index % lanes`. Each lane takes its own part of an epoch's line of blocks, so a host
+    reads only for the lanes that it is asked about.
     """
 
     def __init__(
@@ -171,7 +171,7 @@ class BlockShuffle(Stream):
         fill, row = self._at(index)
         return fill.buffer, _stretches(*fill.rows[row])
 
-    def targets(self, index: int) -> Targets:
+    def supply(self, index: int) -> Supply:
         return self._at(index)[0]
 
     def _at(self, index: int) -> tuple[_Fill, int]:
@@ -202,7 +202,8 @@ class BlockShuffle(Stream):
         The blocks that the lanes hold at one time are a stratified sample, so that sorted data mixes too.
         """
         rng, whole = np.random.default_rng([self.seed, _BLOCKS, self.domain, epoch]), self.documents.total // self.block
-        by_time = (np.arange(whole) * self.lanes % max(whole, 1)).argsort(kind="stable").argsort()
+        within_lane = np.arange(whole) * self.lanes % max(whole, 1)
+        by_time = within_lane.argsort(kind="stable").argsort()
         stratum = self.block / (self.lanes * self.rows_per_fill * self.row_length)
         places = (by_time * _GOLDEN + rng.random() + rng.random(whole) * stratum) % 1
         return np.append(places.argsort().argsort(), whole) * self.block

@@ -65,7 +65,7 @@ def test_an_epoch_meets_every_pair_once_in_full_rows_and_a_new_order(walks, kind
 
 
 @pytest.mark.parametrize("shuffle", [(), (*BUFFERED, "train.rows=24")])
-def test_no_pair_comes_a_third_time_before_all_have_come_once(walks, shuffle):
+def test_an_epoch_of_batches_meets_every_pair_and_hardly_any_twice(walks, shuffle):
     source = batches(walks, *shuffle, "model.endings=false")
     served = list(source.prefetched(0, int(source.steps_per_epoch) + 2))
     seen = Counter(vector.tobytes() for batch in served for vector in batch.inputs.vectors[batch.loss_mask])
@@ -110,6 +110,18 @@ def test_a_host_reads_its_share_of_large_data_in_stored_order(walks, reads):
         totals.append(concepts_in(reads))
         assert served < totals[-1] < 2 * served and all((np.diff(ids) >= 0).all() for ids in reads)
     assert totals[1] < 0.3 * totals[0]
+
+
+def test_each_buffer_of_sorted_data_is_spread_over_all_of_it(walks, reads, monkeypatch):
+    monkeypatch.setattr("vmmoe_jax.training.streams.BLOCK", 16)
+    documents = walks.documents
+    line = Line(documents.start, documents.length - 1)
+    for seed in range(5):
+        reads.clear()
+        stream = BlockShuffle(walks, line, domain=0, row_length=8, seed=seed, lanes=1, capacity=line.total // 4)
+        stream.row(0)
+        eighths = np.bincount(reads[0] * 8 // walks.concepts)
+        assert eighths == pytest.approx([eighths.mean()] * 8, rel=0.3)
 
 
 def test_small_data_is_read_once(walks, reads):
