@@ -73,12 +73,10 @@ def storage(verb, *arguments):
 TPU_FLAGS = {
     "tpu-vm create": "accelerator-type spot version network",
     "tpu-vm delete": "",
-    "tpu-vm list": "format",
     "tpu-vm scp": "worker",
     "tpu-vm ssh": "worker command",
     "queued-resources create": "accelerator-type spot runtime-version node-id",
     "queued-resources delete": "force",
-    "queued-resources list": "format",
 }
 
 
@@ -87,21 +85,10 @@ def tpus(kind, verb, *arguments):
     zone = WORLD / "zones" / flags["zone"]
     if fails(verb) or (" status " in flags.get("command", "") and fails("poll")):
         return 1
-    if verb == "list":
-        for path in sorted(zone.glob(f"*/{kind}")):
-            state = path.read_text()
-            print(f"{path.parent.name}\t{state}")
-            if state == "WAITING_FOR_RESOURCES" and count(WORLD / "waited") == 2:
-                path.write_text("ACTIVE")
-                (path.parent / "tpu-vm").write_text("READY")
-            elif state == "WAITING_FOR_RESOURCES":
-                append(WORLD / "waited", 1)
-        return 0
     pod = zone / words[-1].rstrip(":")
     if verb == "create":
         pod.mkdir(parents=True)
         (pod / kind).write_text("READY" if kind == "tpu-vm" else "WAITING_FOR_RESOURCES")
-        (WORLD / "waited").unlink(missing_ok=True)
         for host in range(HOSTS):
             (pod / str(host)).mkdir()
         return 0
@@ -133,9 +120,6 @@ def tpus(kind, verb, *arguments):
 
 
 def gcsfuse(*arguments):
-    if arguments == ("--help",):
-        print("--metadata-cache-negative-ttl-secs")
-        return
     (bucket, folder), _ = split(
         arguments,
         "implicit-dirs cache-dir metadata-cache-ttl-secs metadata-cache-negative-ttl-secs "

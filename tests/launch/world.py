@@ -18,6 +18,23 @@ AWKWARD = [
     "c=$(touch hacked) `touch hacked` $HOME $$ $(HOME)",
     r"d=\n;*&é, #~",
 ]
+# The commonest calls are answered by the shell, which starts much faster than Python.
+SHORTCUTS = {
+    "gcsfuse": '[ "$*" != --help ] || { echo --metadata-cache-negative-ttl-secs; exit; }',
+    "gcloud": """case "$#: $*" in "8: compute tpus "*" list --format="*" --project="*" --zone="*" --quiet")
+    echo '["gcloud", "list"]' >>"$WORLD/calls"
+    [ ! -e "$WORLD/fail-list" ] || exit 1
+    for file in "$WORLD/zones/${7#*=}"/*/"$3"; do
+        [ -e "$file" ] || continue
+        pod=${file%/*}; read -r state <"$file"; printf '%s\\t%s\\n' "${pod##*/}" "$state"
+        case $state in
+            WAITING_FOR_RESOURCES) printf PROVISIONING >"$file" ;;
+            PROVISIONING) printf READY >"$pod/tpu-vm"; printf ACTIVE >"$file" ;;
+        esac
+    done
+    exit 0
+esac""",
+}
 
 
 def eventually(condition):
@@ -55,6 +72,10 @@ class World:
         stub = f"#!{sys.executable} -IS\nimport sys; sys.path.append({str(Path(__file__).parent)!r})\n"
         programs = dict.fromkeys(STUBBED.split(), stub + "import stubs; stubs.main()")
         brief = {"sleep": f"exec {shutil.which('sleep')} 0.05", "mountpoint": 'test -L "$2"', "fusermount": "exit 1"}
+        (self.path / "bin/python").mkdir()
+        for name, shortcut in SHORTCUTS.items():
+            programs[f"python/{name}"] = programs[name]
+            brief[name] = f'{shortcut}\nexec "$WORLD/bin/python/{name}" "$@"'
         programs |= {name: f"#!/bin/sh\n{line}" for name, line in brief.items()}
         for name, text in programs.items():
             (self.path / "bin" / name).write_text(text + "\n")

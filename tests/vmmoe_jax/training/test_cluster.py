@@ -71,6 +71,7 @@ def sigterm_after(function):
 def test_a_run_survives_a_kill_during_a_save_a_flipped_bit_and_two_changes_of_topology(vmmoe, walks, start, tmp_path):
     run, alone = tmp_path / "run", ["train", "tiny", "--data", walks.path, *SETTINGS, *SMOOTH, "--out"]
     leader, peer = start(run, 2, *SMOOTH, "mesh.expert=2")
+    assert any(line.startswith("step ") for line in leader.stderr)
     while not (saved_steps(run / "checkpoints") and list(run.glob("checkpoints/*tmp*"))):
         assert leader.poll() is None, leader.stderr.read()
         time.sleep(0.005)
