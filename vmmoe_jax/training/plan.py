@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
 from data_prep.errors import UserError
 from vmmoe_jax import prng
-from vmmoe_jax.config import Config, Platform
+from vmmoe_jax.config import Config
 from vmmoe_jax.kernels.dispatch import USUAL_SKEW
 from vmmoe_jax.training import gpu_compiler
 from vmmoe_jax.training.autotune import preferred_placement
@@ -32,7 +32,7 @@ def plan(
         raise UserError(
             f"--compile is for {' and '.join(gpu_compiler.TARGETS)}, not {name}: leave it out to lower only"
         )
-    task = abstract_task(config, accelerator.platform, devices, **sizes)
+    task = abstract_task(config, accelerator, devices, **sizes)
     model, concepts = task.model_def, config.train.rows * config.train.row_length
     flops, sent = model.flops_per_concept() * concepts, collective_bytes(task)
     at_peak = flops / (accelerator.peak_flops * devices)
@@ -74,22 +74,25 @@ def plan(
     }
 
 
-def abstract_task(config: Config, platform: Platform, devices: int, **sizes: int) -> NextConceptTask:
-    mesh = AbstractMesh(mesh_shape(config, devices), AXES, AUTO)
-    return NextConceptTask(config, mesh, preferred_placement(config, mesh, platform), **sizes)
+def abstract_task(config: Config, accelerator: Accelerator, devices: int, **sizes: int) -> NextConceptTask:
+    device = AbstractDevice(accelerator.device_kind, 1, accelerator.platform)  # Pallas asks what it lowers for
+    mesh = AbstractMesh(mesh_shape(config, devices), AXES, AUTO, abstract_device=device)
+    return NextConceptTask(config, mesh, preferred_placement(config, mesh, accelerator.platform), **sizes)
 
 
 def _lower(task: NextConceptTask, platform: str) -> None:
     # The program is thrown away, so it need not be one that later releases of JAX promise to read.
     unstable = map(jax.export.DisabledSafetyCheck.custom_call, ("ragged_all_to_all", "__gpu$xla.gpu.triton"))
     lower = jax.export.export(task.train_step, platforms=[platform], disabled_checks=list(unstable))
-    lower(task.state_shapes, task.batch_shapes, np.uint32(0))
+    with jax.sharding.use_abstract_mesh(task.mesh):
+        lower(task.state_shapes, task.batch_shapes, np.uint32(0))
 
 
 def _compiled(config: Config, accelerator: Accelerator, devices: int, hlo: Path | None, **sizes: int) -> dict[str, Any]:
     mesh = Mesh(np.reshape(gpu_compiler.absent_gpus(accelerator, devices), mesh_shape(config, devices)), AXES, AUTO)
     task = NextConceptTask(config, mesh, preferred_placement(config, mesh, "gpu"), **sizes)
-    program = gpu_compiler.compiled(task.train_step.lower(task.state_shapes, task.batch_shapes, np.uint32(0)))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        program = gpu_compiler.compiled(task.train_step.lower(task.state_shapes, task.batch_shapes, np.uint32(0)))
     text, allotted = str(program.as_text()), program.memory_analysis()
     assert allotted
     if hlo:

@@ -3,6 +3,7 @@ import pytest
 from tests.networks import LEAN, task_on
 from vmmoe_jax.cli.plan import render
 from vmmoe_jax.config import load_config, presets
+from vmmoe_jax.training.hardware import ACCELERATORS
 from vmmoe_jax.training.plan import abstract_task, collective_bytes, memory_per_device
 
 TARGETS = {"gpu": "h100-1"} | {name: name.removeprefix("tpu-") for name in presets() if name.startswith("tpu-")}
@@ -48,7 +49,7 @@ def test_the_memory_estimate_is_near_what_the_compiler_allots():
 
 def test_rematerialising_and_accumulating_save_memory_and_one_device_sends_nothing():
     plain, remat, halves = (
-        abstract_task(load_config("tiny", ["model.layers=4", change, *LEAN]), "gpu", 1, vector_width=16)
+        abstract_task(load_config("tiny", ["model.layers=4", change, *LEAN]), ACCELERATORS["h100"], 1, vector_width=16)
         for change in ("train.remat=false", "train.remat=true", "train.accumulate=2")
     )
     kept = [memory_per_device(task)["activations"] for task in (plain, remat, halves)]
