@@ -11,7 +11,7 @@ class UserError(Exception):
     status = 2
 
 
-class Transient(UserError):
+class Transient(OSError):
     """Nothing is wrong with the command or the files, and a restart may succeed. The status is `EX_TEMPFAIL`."""
 
     status = 75

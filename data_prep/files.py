@@ -16,7 +16,6 @@ from data_prep.retries import retried
 
 LOCK = ".lock"
 PARTIAL = ".partial"
-COMPILED = ".compiled"  # the compilation cache of a run with many processes
 
 
 def user_cache() -> Path:
@@ -108,7 +107,7 @@ def require_vacant(folder: Path, *, what: str) -> None:
     """Refuses to start `what` in a place that holds anything but a killed start's leftovers."""
     if exists(folder) and (
         not exists(folder, stat.S_ISDIR)
-        or any(entry.name not in (LOCK, COMPILED) and entry.suffix != PARTIAL for entry in entries(folder))
+        or any(entry.name != LOCK and entry.suffix != PARTIAL for entry in entries(folder))
     ):
         raise UserError(f"{folder} already exists and is not {what}: choose a new or empty folder")
 

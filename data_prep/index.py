@@ -14,7 +14,7 @@ from jaxtyping import Float
 from tqdm import tqdm
 
 from data_prep.checksums import checksum, is_intact
-from data_prep.errors import Transient, UserError
+from data_prep.errors import UserError
 from data_prep.files import LOCK
 from data_prep.index_files import Receipt
 from data_prep.ivf import CODEBOOK, InvertedLists, Neighbours, sample, unit, write_codebook
@@ -59,8 +59,6 @@ class CompressedIndex:
                 if lists := self._lists or _finished(self._reader, place):
                     self._lists = lists
                     return lists.search(unit(queries), k, training_only=training_only)
-            except Transient:
-                raise
             except UserError:  # if it is a shard that is damaged, what follows will say so
                 self._lists = None
         self._lists = lists = _build(self._reader, _first_writable(self._places))

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import Transient, UserError
+from data_prep.errors import UserError
 from data_prep.files import read_record, user_cache, write_record
 
 INDEX = "index"
@@ -27,8 +27,6 @@ class Receipt:
         """An absent or damaged one is empty."""
         try:
             return cls(**read_record(folder / RECEIPT, version=FORMAT))
-        except Transient:
-            raise
         except (FileNotFoundError, NotADirectoryError, PermissionError, UserError, TypeError):
             return cls()
 

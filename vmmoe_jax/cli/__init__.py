@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from data_prep.errors import Incomplete, UserError
-from data_prep.files import COMPILED, local_path, user_cache
+from data_prep.files import local_path, user_cache
 from data_prep.retries import exit_status, first_line
 from vmmoe_jax.cli.text import escaped
 from vmmoe_jax.registry import import_plugin
@@ -91,7 +91,8 @@ def set_up_process(command: str, shared_run: Path | None = None) -> None:
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_abandoned
     # Only one process of a job writes this cache, so it must lie where every host, and a new pod, can read it.
-    compiled = local_path(shared_run).absolute() / COMPILED if shared_run else user_cache() / "compiled"
+    # It holds code, so it lies beside the run: a run that somebody hands over is data alone.
+    compiled = f"{local_path(shared_run).resolve()}.compiled" if shared_run else user_cache() / "compiled"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(compiled))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     if command != "train":  # the others may share the GPU with PyTorch, and JAX would claim most of it at once

@@ -17,7 +17,7 @@ import numpy as np
 
 from data_prep.dataset import Dataset
 from data_prep.errors import UserError
-from data_prep.files import require_vacant, sole_writer
+from data_prep.files import exists, require_vacant, sole_writer
 from data_prep.splits import Split
 from vmmoe_jax.config import Config
 from vmmoe_jax.model.definition import StoredModel, Weights
@@ -51,11 +51,11 @@ def train(
 ) -> Run:
     """Trains to `train.steps`, from the start or from wherever the run in `out` stopped."""
     mesh = device_mesh(config)
-    if not (out / RECORD).exists():
+    if not exists(out / RECORD):
         require_vacant(out, what="a run")
         Run.new(out, config, dataset, init)  # refuse a wrong --init before making the folder
     with cluster.stop_requests() as stop, sole_writer(out) if cluster.is_leader() else nullcontext():
-        if (out / RECORD).exists() and (stored := Run.open(out)).has_begun():
+        if exists(out / RECORD) and (stored := Run.open(out)).has_begun():
             run = stored.resumed(config, dataset.path, init)
             config, dataset = run.config, run.as_begun(dataset)
         else:

@@ -5,6 +5,7 @@ first keeps it out, and TensorBoard's own event writer does the job.
 """
 
 import importlib
+import io
 import sys
 import time
 import types
@@ -15,6 +16,8 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from data_prep.files import append
 
 
 class EventWriter:
@@ -36,8 +39,9 @@ class EventWriter:
     close = flush
 
     def _write(self, **fields: Any) -> None:
-        with self._path.open("ab") as file:
-            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        append(self._path, record.getvalue())
 
 
 _stand_in = types.ModuleType("clu.metric_writers.summary_writer")

@@ -77,7 +77,7 @@ def test_a_run_survives_a_kill_during_a_save_a_flipped_bit_and_two_changes_of_to
         time.sleep(0.005)
     peer.kill()
     assert endings([leader])[0] != [0]  # an error, and no hang
-    assert list(run.glob(".compiled/*-cache"))  # where every host can read it
+    assert list(run.with_suffix(".compiled").glob("*-cache"))  # where every host can read it
 
     with mock.patch.object(Log, "write", sigterm_after(Log.write)):
         status, message = ending(*alone, run)

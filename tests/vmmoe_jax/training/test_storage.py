@@ -13,7 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from data_prep.errors import UserError
+from data_prep.errors import Transient, UserError
 from data_prep.retries import exit_status
 from tests.faults import ALWAYS, ending, inject, os_error, tensorstore_error
 from vmmoe_jax.training import checkpoints, cluster
@@ -144,7 +144,7 @@ def test_all_processes_decide_alike_when_one_has_a_fault(run, monkeypatch, fault
 )
 def test_a_failed_save_restarts_unless_the_disk_is_full(run, monkeypatch, error, status):
     inject(monkeypatch, os, "rename", "checkpoints/3", error)
-    with pytest.raises(UserError, match="could not be saved") as failure, Checkpoints(run) as store:
+    with pytest.raises((UserError, Transient), match="could not be saved") as failure, Checkpoints(run) as store:
         store.save(3, state(3))
     assert failure.value.status == status and saved_steps(run / "checkpoints") == [1, 2]
 
@@ -154,7 +154,7 @@ def test_a_save_that_fails_in_one_process_is_not_hidden_by_the_barrier_after_it(
     timeout = jax.errors.JaxRuntimeError("DEADLINE_EXCEEDED: Barrier timed out")
     timeout.__context__ = tensorstore_error(code)
     inject(monkeypatch, ocp.CheckpointManager, "save", "", timeout)
-    with pytest.raises(UserError, match=os.strerror(code)) as failure, Checkpoints(run) as store:
+    with pytest.raises((UserError, Transient), match=os.strerror(code)) as failure, Checkpoints(run) as store:
         store.save(3, state(3))
     assert exit_status(failure.value) == status
 
