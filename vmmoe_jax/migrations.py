@@ -42,7 +42,7 @@ _NAMES_BEFORE_3 = {
 Read = Callable[[Any], Any]  # from a tree of shapes to the stored arrays
 
 
-def run_record(record: dict[str, Any], version: int) -> dict[str, Any]:
+def run_record(record: dict[str, Any]) -> dict[str, Any]:
     """`predates` lists the keys that came after the run began, which a resumed run goes on without."""
     # An older run noted its own data set, and not those of its ancestors.
     record = {"trained_on": [*[None] * bool(record["init"]), record["snapshot"]["edition"]]} | record

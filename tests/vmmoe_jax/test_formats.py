@@ -20,8 +20,10 @@ from data_prep.manifest import Manifest
 from data_prep.prepare import prepare
 from data_prep.splits import Split, split_of_key
 from tests.synthetic import HashEncoder, ListSource, document, one_concept_a_passage, write_dataset
+from vmmoe_jax.config import load_config
 from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.inference.encoders import load_encoder
+from vmmoe_jax.training.run import Run
 
 SETTINGS = "model.width=8", "model.expert_width=4", "model.max_window=32"
 SETTINGS_2 = """model.sample_width=8 model.layers=2 model.mixers=[mamba,attention] model.state_width=4 model.router=xmoe
@@ -135,6 +137,14 @@ def test_a_run_of_format_2_takes_the_steps_that_its_release_took_and_keeps_one_b
     for name in ("learning_rate", "squared_loss", "rank_loss", "rerank_loss", "end_loss", "validation/cross_entropy"):
         assert log[-1][name] == pytest.approx(then[name], rel=1e-4), name
     assert len(list((second / "run/best").iterdir())) == 1
+
+
+def test_a_run_from_before_the_strides_goes_on_without_them(trained_run, tmp_path):
+    record = json.loads((trained_run / "run.json").read_text())
+    record["config"] = {key: value for key, value in record["config"].items() if not key.endswith("_stride")}
+    (shutil.copytree(trained_run, tmp_path / "run") / "run.json").write_text(json.dumps(record))
+    resumed = Run.open(tmp_path / "run").resumed(load_config("tiny", ["loss.rerank_stride=8"]), tmp_path, None)
+    assert resumed.config.flat()["loss.rerank_stride"] == 1
 
 
 def test_stored_slots_encode_and_decode_as_they_did_and_their_run_goes_on(vmmoe, second):

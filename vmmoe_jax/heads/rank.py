@@ -100,9 +100,8 @@ class Negatives(NamedTuple):
     masks: tuple[Bool[Array, "rows length _"], ...]
 
     def products(self, x: Vectors, pools: Candidates, placement: Placement) -> tuple[Array, Array]:
-        """The pool's are many, and stay in the type of `x`."""
-        near = jnp.einsum("rld,rcd->rlc", x, self.window.direction, preferred_element_type=jnp.float32)
-        return near, pool_scores(x, pools.direction, self.pool, placement)
+        """They are many, and so stay in the type of `x`."""
+        return x @ self.window.direction.mT, pool_scores(x, pools.direction, self.pool, placement)
 
     def priors(self, pools: Candidates) -> tuple[Array, Array]:
         return self.window.prior, (jax.nn.one_hot(self.pool, len(pools.prior))[..., None] * pools.prior).sum(1)
@@ -221,7 +220,7 @@ class RankHead(nnx.Module):
 
         def rerank(part: int, chosen: Int[Array, "rows length k"]) -> tuple[Array, Array]:
             first, own_part = (jnp.take_along_axis(each.negatives[part], chosen, -1) for each in (summed, own))
-            to_context = _pick(cosines[part].mT.astype(outputs.hidden.dtype), chosen)
+            to_context = _pick(cosines[part].mT, chosen)
             shortlist = Shortlist(first, own_part, _pick(priors[part], chosen), to_context)
             return first, jax.lax.stop_gradient(first) + reranker(query, shortlist)
 

@@ -15,7 +15,7 @@ from data_prep import retries
 from data_prep.checksums import digest
 from data_prep.dataset import Dataset
 from data_prep.errors import Transient, UserError
-from data_prep.files import entries, exists, read_bytes, read_record, read_versioned, require_vacant, write_record
+from data_prep.files import entries, exists, read_bytes, read_record, require_vacant, write_record
 from data_prep.lineage import Lineage
 from data_prep.space import Space
 from vmmoe_jax import migrations
@@ -158,7 +158,7 @@ class Run(Folder):
     @classmethod
     def open(cls, folder: Path) -> "Run":
         keys = ("id", "config", "space", "domains", "data", "snapshot", "init")
-        record = migrations.run_record(*read_versioned(folder / RECORD, version=migrations.FORMAT, keys=keys))
+        record = migrations.run_record(read_record(folder / RECORD, version=migrations.FORMAT, keys=keys))
         return cls(
             folder,
             record["id"],

@@ -82,7 +82,7 @@ def device_mesh(config: Config) -> Mesh:
         keep_freed_memory()
     platform = jax.devices()[0].platform
     if config.mesh.platform not in ("any", platform):
-        extra = {"gpu": "install the 'cuda' extra, or ", "tpu": "install the 'tpu' extra, or "}
+        extra = {"gpu": "install the 'cuda' or 'cuda12' extra, or ", "tpu": "install the 'tpu' extra, or "}
         raise UserError(
             f"this configuration is for a {config.mesh.platform.upper()}, and JAX found a {platform.upper()}: "
             f"{extra.get(config.mesh.platform, '')}add mesh.platform={platform} to run on it anyway"

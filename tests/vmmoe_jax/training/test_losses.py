@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.networks import assert_trees_close, batch, busy_weights, gradients_and_metrics, small_config, task_on
+from vmmoe_jax.heads.rank import Logits
 from vmmoe_jax.metrics import computed
 from vmmoe_jax.model.layers import attention_mask
 from vmmoe_jax.model.moe import Routing, clustering_loss, routing_loss
@@ -87,3 +88,27 @@ def test_the_reranker_and_the_sample_head_teach_the_rest_of_the_network_nothing(
     with_them, without = gradients_and_terms(rows)[0], gradients_and_terms(rows, *silent)[0]
     assert all(np.any(with_them[name]) and not np.any(without[name]) for name in without if name.startswith(own))
     assert_trees_close(*({k: v for k, v in g.items() if not k.startswith(own)} for g in (with_them, without)))
+
+
+def test_with_a_stride_the_reranker_and_the_flow_learn_from_either_row_and_on_average_from_both():
+    strides, rows = ("loss.rerank_stride=2", "loss.sample_stride=2"), batch([[A, B], [C, D]], length=14)
+    # The first target's hash picks the row. Where it has no target, a position's hash changes nothing else.
+    rows = jax.tree.map(lambda array: array[::-1] if len(array) == 2 else array, rows)
+    assert not rows.loss_mask[0, 0]
+    first, second = (
+        gradients_and_terms(rows._replace(target_hash=np.where(rows.loss_mask, rows.target_hash, pick)), *strides)[0]
+        for pick in np.uint32([1000, 1001])
+    )
+    whole = gradients_and_terms(rows._replace(target_hash=np.where(rows.loss_mask, rows.target_hash, np.uint32(1000))))
+    assert_trees_close(jax.tree.map(lambda one, other: (one + other) / 2, first, second), whole[0])
+    for name in ("heads.rank.reranker.out.kernel", "heads.sample.out.kernel"):
+        assert not np.allclose(first[name], second[name])
+
+
+def test_info_nce_is_the_cross_entropy_and_keeps_its_gradient_however_far_a_negative_leads():
+    def loss(positive, negatives):
+        return Logits(positive, (negatives,), (np.array([True, True, False]),)).info_nce()
+
+    negatives = np.float32([1, 3, 500])
+    assert loss(np.float32(2), negatives) == pytest.approx(np.log(np.exp([2, 1, 3]).sum()) - 2)
+    assert np.hstack(jax.grad(loss, (0, 1))(np.float32(0), np.float32([1, 500, 0]))) == pytest.approx([-1, 0, 1, 0])
