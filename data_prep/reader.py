@@ -1,5 +1,6 @@
 """Reads concepts by id. Ids count through the shards in order."""
 
+import errno
 import json
 import resource
 from collections.abc import Callable, Iterator
@@ -61,7 +62,7 @@ class ColumnFile:
         self._reader: ArrayRecordReader | None = None
 
     def read(self, records: list[int]) -> list[bytes]:
-        with suppress(RuntimeError):  # setting up the retries costs more than a small read
+        with suppress(RuntimeError, OSError):  # setting up the retries costs more than a small read
             return self._read(records)
         return retried(self._read)(records)
 
@@ -71,6 +72,8 @@ class ColumnFile:
             return reader.read(records)
         except (RuntimeError, IndexError) as error:
             self._reader = None  # a stale handle stays stale
+            if "random access support" in str(error):  # all that ArrayRecord says of a seek that failed
+                raise OSError(errno.EIO, "cannot seek", str(self._path)) from error
             if is_transient(error):
                 raise
             raise damaged(self._path) from error

@@ -20,12 +20,14 @@ def fail(monkeypatch):
     def inject(call, code, handles):
         class Spoilt:
             def ok(self):
-                return call != "open"
+                return call == "pread"
 
             def num_records(self):
                 return int(self.ok())
 
             def read(self, *_):
+                if call == "lseek":
+                    raise RuntimeError("ArrayRecordReader only work on inputs with random access support.")
                 raise RuntimeError(f"{call}() failed: {os.strerror(code)}; reading vectors.array_record")
 
             close = read
@@ -36,12 +38,12 @@ def fail(monkeypatch):
     return inject
 
 
-@pytest.mark.parametrize("call", ["open", "pread"])
+@pytest.mark.parametrize("call", ["open", "lseek", "pread"])
 @pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ENOTCONN])
 def test_a_passing_failure_is_retried_and_a_lasting_one_is_not_called_damage(walks, fail, call, code):
     expected, dataset = walks.vectors(5, 70), Dataset(walks.path)
     fail(call, code, retries.ATTEMPTS + 2)
-    with pytest.raises(Transient, match=os.strerror(code)):
+    with pytest.raises(Transient, match="vectors.array_record"):
         dataset.vectors(5, 70)
     np.testing.assert_array_equal(dataset.vectors(5, 70), expected)
 

@@ -27,6 +27,7 @@ class Buffer:
         is_last = np.zeros(len(ids), bool)
         is_last[ends - 1] = dataset.is_last(ids[ends - 1])
         roles = dataset.roles(starts, lengths)
+        self._columns: dict[Name, np.ndarray]
         self._columns = {"vectors": vectors, "hashes": hashes, "roles": roles, "is_last": is_last}
         self._requests = dataset.requests(hashes, HASHES, ids) + dataset.requests(vectors, VECTORS, ids)
         self._started: list[Future[None]] = []
