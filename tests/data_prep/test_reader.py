@@ -43,7 +43,7 @@ def fail(monkeypatch):
 def test_a_passing_failure_is_retried_and_a_lasting_one_is_not_called_damage(walks, fail, call, code):
     expected, dataset = walks.vectors(5, 70), Dataset(walks.path)
     fail(call, code, retries.ATTEMPTS + 2)
-    with pytest.raises(Transient, match="vectors.array_record"):
+    with pytest.raises(Transient, match="keeps failing"):
         dataset.vectors(5, 70)
     np.testing.assert_array_equal(dataset.vectors(5, 70), expected)
 

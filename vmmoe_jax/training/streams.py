@@ -163,8 +163,8 @@ class BlockShuffle(Stream):
         self.lanes, self.rows_per_fill = lanes, max(capacity // row_length, 1)
         self.block = max(min(BLOCK, capacity // 4) // row_length, 1) * row_length
         self._blocks = functools.lru_cache(2)(self._block_order)
-        # The fill in use, the next, and the last, which a slower thread may still want.
-        self._fills = [functools.lru_cache(3)(self._fill) for _ in range(lanes)]
+        # The fill in use, the next, the last, and one before that, which a slower thread may still want.
+        self._fills = [functools.lru_cache(4)(self._fill) for _ in range(lanes)]
         self._lock = threading.Lock()
 
     def row(self, index: int) -> Row:
@@ -172,18 +172,28 @@ class BlockShuffle(Stream):
         return fill.buffer, _stretches(*fill.rows[row])
 
     def supply(self, index: int) -> Supply:
-        return self._at(index)[0]
+        """The last fill, or at first the next. A row's own would often give it its own document as negatives."""
+        _, row = self._at(index)
+        last = index - (row + 1) * self.lanes
+        fill = self._held(last if last >= 0 else self._following(index))
+        fill.buffer.read_ahead()
+        return fill
 
     def _at(self, index: int) -> tuple[_Fill, int]:
         """Also reads the lane's next fill, in step with the first half of this one: a burst would hold the GIL."""
-        epoch, rows, row = self._locate(index)
-        next_epoch, next_rows, _ = self._locate(index + (len(rows) - row) * self.lanes)
-        fills = self._fills[index % self.lanes]
-        with self._lock:
-            fill, following = fills(epoch, rows), fills(next_epoch, next_rows)
+        fill, (_, rows, row) = self._held(index), self._locate(index)
         fill.buffer.read_ahead()
-        following.buffer.read_ahead(2 * row / len(rows))
+        self._held(self._following(index)).buffer.read_ahead(2 * row / len(rows))
         return fill, row
+
+    def _held(self, index: int) -> _Fill:
+        with self._lock:
+            return self._fills[index % self.lanes](*self._locate(index)[:2])
+
+    def _following(self, index: int) -> int:
+        """The first row of the lane's next fill."""
+        _, rows, row = self._locate(index)
+        return index + (len(rows) - row) * self.lanes
 
     def _locate(self, index: int) -> tuple[int, range, int]:
         """The epoch, the rows of its line that make the fill, and the row's place among them."""

@@ -124,6 +124,11 @@ def test_each_buffer_of_sorted_data_is_spread_over_all_of_it(walks, reads, monke
         assert eighths == pytest.approx([eighths.mean()] * 8, rel=0.3)
 
 
+def test_negatives_come_from_another_part_of_large_data_than_the_rows(walks):
+    batch = batches(walks, *BUFFERED, "train.row_length=8").at(12)
+    assert not np.isin(batch.negative_hash, batch.target_hash[batch.loss_mask]).any()
+
+
 def test_small_data_is_read_once(walks, reads):
     source, documents = batches(walks), walks.documents
     list(source.prefetched(0, 20))
