@@ -1,9 +1,12 @@
 """Concepts in memory, and the threads that read them there."""
 
+import math
 import threading
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Int
@@ -15,6 +18,22 @@ Name = Literal["vectors", "hashes", "roles", "is_last"]
 Indices = Int[np.ndarray, " n"]
 
 _READERS = ThreadPoolExecutor(REQUESTS, "reader")
+_SPARE: dict[int, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=8))  # blocks of memory, by their size
+_WORTH_RECYCLING = range(2**21, 2**28)  # bytes
+
+
+def recycled(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty`, in the memory of an array that nothing refers to any more. The system would first zero new memory."""
+    if (size := math.prod(shape) * np.dtype(dtype).itemsize) not in _WORTH_RECYCLING:
+        return np.empty(shape, dtype)
+    spare = _SPARE[room := 1 << size.bit_length()]
+    try:
+        block = spare.pop()
+    except IndexError:
+        block = np.empty(room, np.uint8)
+    array = np.frombuffer(block.data, dtype, math.prod(shape))  # every view of this keeps it alive
+    weakref.finalize(array, spare.append, block)
+    return array.reshape(shape)
 
 
 class Buffer:
@@ -23,7 +42,7 @@ class Buffer:
     def __init__(self, dataset: ConceptReader, starts: Indices, lengths: Indices) -> None:
         ids, ends = span_ids(starts, lengths), lengths.cumsum()
         self.starts = ends - lengths  # of the spans, here
-        vectors, hashes = np.empty((len(ids), dataset.space.width), np.float16), np.empty(len(ids), np.uint64)
+        vectors, hashes = recycled((len(ids), dataset.space.width), np.float16), np.empty(len(ids), np.uint64)
         is_last = np.zeros(len(ids), bool)
         is_last[ends - 1] = dataset.is_last(ids[ends - 1])
         roles = dataset.roles(starts, lengths)
@@ -52,7 +71,7 @@ class Buffer:
 def gather(column: Name, buffers: Sequence[Buffer], indices: Sequence[Indices] | np.ndarray) -> np.ndarray:
     """Each buffer's values at its own indices, end to end, with one copy."""
     like, end = buffers[0][column], 0
-    gathered = np.empty((sum(map(len, indices)), *like.shape[1:]), like.dtype)
+    gathered = recycled((sum(map(len, indices)), *like.shape[1:]), like.dtype)
     for buffer, own in zip(buffers, indices, strict=True):
         buffer[column].take(own, 0, gathered[end : end + len(own)], "clip")  # the default mode copies twice
         end += len(own)

@@ -47,9 +47,9 @@ def shard_like(tree: Any, weights: Shapes, mesh: Mesh | AbstractMesh) -> Any:
     return jax.tree.map_with_path(sharded, tree)
 
 
-def batch_array(mesh: Mesh | AbstractMesh, dtype: Any, *shape: int, shared: bool = False) -> Any:
-    """The shape of one of a batch's arrays. Its first axis is the rows, unless it is `shared` by all of them."""
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P() if shared else ROWS))
+def batch_array(mesh: Mesh | AbstractMesh, dtype: Any, *shape: int) -> Any:
+    """The shape of one of a batch's arrays. Its first axis is the rows."""
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, ROWS))
 
 
 def mesh_shape(config: Config, devices: int) -> tuple[int, int, int]:

@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 from functools import partial
 from itertools import pairwise
@@ -12,6 +13,7 @@ from data_prep.shards import VECTORS
 from data_prep.splits import Split
 from vmmoe_jax.config import load_config
 from vmmoe_jax.training.batches import Batches, Mixture, stage_at
+from vmmoe_jax.training.buffers import recycled
 from vmmoe_jax.training.streams import BlockShuffle, GlobalShuffle, InMemory, Line
 
 BUFFERED = "train.shuffle_buffer=1000", "train.rows=16"  # two lanes, and a third of the data in a buffer
@@ -198,3 +200,16 @@ def test_a_rows_negatives_are_mostly_of_its_own_domain(walks, shuffle):
     domain_of, batch = dict(pairs(walks, Split.TRAIN).values()), batches(walks, *shuffle, "train.tag_dropout=0").at(0)
     for pool, domain in zip(batch.pool, batch.inputs.domain[:, 0], strict=True):
         assert np.mean([domain_of[vector.tobytes()] == domain for vector in batch.negatives[pool]]) > 0.85
+
+
+def test_memory_is_recycled_only_when_no_view_and_no_device_array_uses_it():
+    first = recycled((1024, 1024), np.float32)
+    first[:], place = 1, first.ctypes.data
+    users = [first[5:7].T, jax.device_put(first)]
+    del first
+    while users:
+        recycled((1024, 1024), np.float32)[:] = 2
+        assert all((np.asarray(user) == 1).all() for user in users)
+        del users[0]
+    gc.collect()  # JAX lets go of a host array at a collection
+    assert place in [array.ctypes.data for array in [recycled((1024, 1024), np.float32) for _ in range(9)]]
