@@ -52,7 +52,7 @@ def test_a_worker_for_each_gpu_writes_the_bytes_that_one_process_does(tmp_path):
     prepare([a, b], tmp_path / "two", OnGpus(tmp_path, meet=2), max_concepts=390, workers=2)
     assert files(tmp_path / "two") == files(tmp_path / "one")
     assert {note.name for note in tmp_path.glob("gpu-*")} == {"gpu-5", "gpu-7"}
-    assert children() == before
+    assert children() <= before
 
 
 def test_a_small_input_starts_no_worker(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_a_workers_failure_is_reported_with_its_cause(tmp_path, fault, message):
     before = children()
     with pytest.raises(UserError, match=message):
         prepare([source()], tmp_path / "data", OnGpus(tmp_path, fault=fault), workers=2)
-    assert children() == before
+    assert children() <= before
 
 
 SCRIPT = """

@@ -65,7 +65,7 @@ def by_exchange(x: Array, chosen: Array, gates: Array, weights: ExpertWeights, *
         """A few concepts at a time, with room for all to choose one device, and keeping no activations."""
         rounds = math.gcd(len(x), peers)
         parts = [array.reshape(rounds, -1, array.shape[1]) for array in (x, chosen, gates)]
-        one_round = jax.checkpoint(lambda part: exchange(*part, weights, room=worst // rounds))
+        one_round = jax.checkpoint(lambda part: exchange(part[0], part[1], part[2], weights, room=worst // rounds))
         return jax.lax.map(one_round, parts).reshape(x.shape)
 
     # All devices take one branch, since there are collectives in both.

@@ -1,6 +1,7 @@
 """What the hardware can do: the makers' data sheets, a timed peak for the rest, and a CPU's allocator."""
 
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -43,6 +44,7 @@ ACCELERATORS = {
 }
 
 
+@functools.cache
 def peak_flops(dtype: str) -> float:
     """Of all devices. One with no data sheet here, such as a CPU, is rated by its best large matrix product."""
     device = jax.local_devices()[0]

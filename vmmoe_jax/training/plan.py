@@ -116,17 +116,15 @@ def _link_seconds(sent: dict[str, int], task: NextConceptTask, accelerator: Acce
 def memory_per_device(task: NextConceptTask) -> dict[str, int]:
     """Bytes. Activations are all that the backward pass asks to have kept, before the compiler fuses any away."""
     config, state = task.config, task.state_shapes
-    period = len(config.model.mixers)
+    period, heads = len(config.model.mixers), _kept(task, layers=0, remat=False)
 
-    def heads_and_layer(*, remat: bool) -> tuple[int, int]:
-        """From two shallow models, which are much quicker to trace than a deep one."""
-        one, two = (_kept(task, layers=repeats * period, remat=remat) for repeats in (1, 2))
-        return 2 * one - two, (two - one) // period
+    def layer(*, remat: bool) -> int:
+        """From a shallow model, which is much quicker to trace than a deep one."""
+        return (_kept(task, layers=period, remat=remat) - heads) // period
 
-    heads, layer = heads_and_layer(remat=config.train.remat)
-    activations = heads + config.model.layers * layer
+    activations = heads + config.model.layers * layer(remat=config.train.remat)
     if config.train.remat:  # one layer at a time is worked out again in full
-        activations += heads_and_layer(remat=False)[1]
+        activations += layer(remat=False)
     row = 4 * config.model.width + 6 * config.model.expert_width  # through an expert and back
     buffers = int(USUAL_SKEW * _local_concepts(task) * config.model.active_experts * row)
     return {

@@ -71,9 +71,10 @@ def test_metrics_reach_the_log_and_tensorboard(trained_run):
 def test_the_best_checkpoint_is_kept_and_loaded_when_later_ones_are_worse(vmmoe, walks, run, monkeypatch):
     best = Run.open(run).summary()["best_step"]
     monkeypatch.setattr("vmmoe_jax.training.loop.Trainer.validate", lambda *_: {"loss": 9.0, "cosine": 0.0, "mrr": 0.0})
-    summary = vmmoe("train", "tiny", "--data", walks.path, "--out", run, "train.steps=100", "train.log_every=20")
-    assert (summary["step"], summary["best_step"], vmmoe_jax.load(run).step) == (100, best, best)
-    assert saved_steps(run / "checkpoints") == [80, 100]
+    often = "train.validate_every=2", "train.checkpoint_every=2"
+    summary = vmmoe("train", "tiny", "--data", walks.path, "--out", run, "train.steps=44", *often)
+    assert (summary["step"], summary["best_step"], vmmoe_jax.load(run).step) == (44, best, best)
+    assert saved_steps(run / "checkpoints") == [42, 44]
 
 
 def test_a_kill_before_orbax_deletes_a_worse_checkpoint_does_not_make_it_the_best(run):
@@ -87,12 +88,12 @@ def test_a_non_finite_loss_stops_the_run_and_spares_its_checkpoints(vmmoe, walks
 
     def poisoned(self, step):
         batch = healthy(self, step)
-        batch.inputs.vectors[0, 0] *= np.nan if step == 44 else 1
+        batch.inputs.vectors[0, 0] *= np.nan if step == 41 else 1
         return batch
 
     monkeypatch.setattr(Batches, "at", poisoned)
-    message = vmmoe("train", "tiny", "--data", walks.path, "--out", run, "train.steps=100", fails=True)
-    assert "not finite at step 45" in message
+    message = vmmoe("train", "tiny", "--data", walks.path, "--out", run, "train.steps=44", fails=True)
+    assert "not finite at step 42" in message
     assert contents(run / "checkpoints") | contents(run / "best") == before
 
 

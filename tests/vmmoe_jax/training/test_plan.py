@@ -11,7 +11,8 @@ TARGETS = {"gpu": "h100-1"} | {name: name.removeprefix("tpu-") for name in prese
 
 @pytest.mark.parametrize(("preset", "target"), TARGETS.items())
 def test_each_accelerator_preset_lowers_for_its_target_and_fits(vmmoe, preset, target):
-    result = vmmoe("plan", preset, "--target", target)
+    heads = () if target == "v6e-256" else LEAN  # every pod has the same, and a GPU's are compiled
+    result = vmmoe("plan", preset, "--target", target, *heads)
     assert (result["lowered_for"], result["devices"]) == (
         "cuda" if preset == "gpu" else "tpu",
         int(target.split("-")[1]),
@@ -21,7 +22,7 @@ def test_each_accelerator_preset_lowers_for_its_target_and_fits(vmmoe, preset, t
 
 
 def test_a_model_too_large_is_said_not_to_fit_and_to_wait_for_its_links(vmmoe):
-    result = vmmoe("plan", "tiny", "--target", "h100-8", "mesh.expert=4", "model.width=65536")
+    result = vmmoe("plan", "tiny", "--target", "h100-8", "mesh.expert=4", "model.width=65536", *LEAN)
     assert result["collective_bytes_per_device"]["dispatch"] > 0
     assert "does not fit" in render(result) and "The links are the limit" in render(result)
 
