@@ -37,7 +37,8 @@ def files(out):
 
 
 def children():
-    return {pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()}
+    """Of this thread, which is the one that starts the workers."""
+    return set(Path("/proc/thread-self/children").read_text().split())
 
 
 def test_a_worker_for_each_gpu_writes_the_bytes_that_one_process_does(tmp_path):
