@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-compile lint
 
 install: $(INSTALLED)
 
@@ -16,7 +16,10 @@ demo: install
 	$(BIN)/vmmoe demo
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'not gpu_compiler'
+
+test-compile: install
+	$(BIN)/pytest --quiet --numprocesses 2 -m gpu_compiler tests/vmmoe_jax/training/test_compile.py
 
 lint: install
 	$(BIN)/ruff check .

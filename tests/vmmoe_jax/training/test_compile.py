@@ -1,16 +1,13 @@
 """XLA's GPU compiler, which runs with no GPU."""
 
-import sys
-
 import pytest
 
 from vmmoe_jax.training.hlo import work
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="the compiler is built for Linux")
 SMALL = ["tiny", "--width", 64, "train.precision=bfloat16"]
 
 
-@linux
+@pytest.mark.gpu_compiler
 def test_every_head_mixer_and_kernel_compiles_for_one_h100(vmmoe, tmp_path):
     parts = "model.layers=2", "model.mixers=[attention,mamba]", "loss.rerank_stride=2", "loss.sample_stride=2"
     result = vmmoe("plan", *SMALL, *parts, "--domains", 2, "--target", "h100-1", "--compile", "--hlo", tmp_path / "hlo")
@@ -22,7 +19,7 @@ def test_every_head_mixer_and_kernel_compiles_for_one_h100(vmmoe, tmp_path):
     assert result["limited_by"] == "memory" and result["fits"]
 
 
-@linux
+@pytest.mark.gpu_compiler
 def test_sharded_experts_compile_for_eight_and_send_about_what_was_estimated(vmmoe, tmp_path):
     lean = "model.rank_head=false", "model.sample_head=false", "model.copy_path=false", "train.rows=256"
     mesh = "mesh.expert=4", "mesh.fsdp=2", "--target", "h100-8"
