@@ -42,7 +42,7 @@ def absent_gpus(accelerator: Accelerator, count: int) -> list[Any]:
     jax.devices()  # JAX looks for its plug-ins once, and must not come upon ours
     try:
         return devices()
-    except NotImplementedError:
+    except NotImplementedError:  # how JAX says that no CUDA plug-in is registered
         _load_plugin()
         return devices()
 

@@ -23,7 +23,7 @@ from vmmoe_jax.config import Config
 from vmmoe_jax.model.definition import StoredModel, Weights
 from vmmoe_jax.model.network import normaliser_weights
 from vmmoe_jax.training import cluster
-from vmmoe_jax.training.autotune import tuned_placement
+from vmmoe_jax.training.autotune import preferred_placement, tuned_placement
 from vmmoe_jax.training.batches import Batches, Loader
 from vmmoe_jax.training.checkpoints import Checkpoints
 from vmmoe_jax.training.hardware import peak_flops, require_room
@@ -61,8 +61,7 @@ def train(
         else:
             run = Run.new(out, config, dataset, init)
         sizes = {"vector_width": dataset.space.width, "domains": len(run.domains)}
-        with _memory_explained():
-            task = NextConceptTask(config, mesh, tuned_placement(config, mesh, **sizes), **sizes)
+        task = NextConceptTask(config, mesh, preferred_placement(config, mesh, jax.devices()[0].platform), **sizes)
         require_room(task.state_shapes, task.batch_shapes)
         share = local_rows(mesh, config.train.rows)
         training, held_out = (
@@ -73,6 +72,9 @@ def train(
             raise UserError(f"{dataset.path} has no training document of two concepts or more")
         if not held_out.streams:
             log.warning("%s has no validation documents, so this run will keep no best checkpoint", dataset.path)
+        with _memory_explained():  # after the refusals above, since this compiles and allocates
+            if (placement := tuned_placement(config, mesh, **sizes)) != task.model_def.placement:
+                task = NextConceptTask(config, mesh, placement, **sizes)
 
         def start() -> tuple[Weights, int]:
             if init is None:
