@@ -126,7 +126,7 @@ class TrainConfig:
     seed: Natural = 0
     rows: Size = 8
     row_length: Size = 256
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     optimizer: str = "adamw"
     learning_rate: Positive = 1e-3
     warmup: Share = 0.05

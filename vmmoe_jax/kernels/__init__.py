@@ -8,7 +8,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
-from vmmoe_jax.config import Attention, Dispatch, Matmul, Platform
+from vmmoe_jax.config import Attention, Dispatch, Matmul, Platform, TrainConfig
 
 # Off TPU, `ragged_dot` multiplies every row by every expert and masks the result.
 PLAIN_MATMUL: dict[Platform, Matmul] = {"cpu": "looped", "gpu": "batched", "tpu": "ragged_dot"}
@@ -27,6 +27,10 @@ class Placement:
     @classmethod
     def on_one_device(cls) -> "Placement":
         return cls(PLAIN_MATMUL[jax.local_devices()[0].platform])
+
+    def activation_type(self, train: TrainConfig) -> str:
+        """A CPU has bf16 for products alone, and would convert to float32 and back around all else."""
+        return "bfloat16" if train.precision == "bfloat16" and self.matmul != PLAIN_MATMUL["cpu"] else "float32"
 
     def by_rows(self, kernel: Callable[..., Any], *arrays: Any, shared: tuple[Any, ...] = ()) -> Any:
         """`kernel(*arrays, *shared)` on each device's own rows. XLA cannot divide a kernel that it did not write."""

@@ -4,9 +4,10 @@ No concept is dropped. Each expert's run of rows is padded to whole tiles, so a 
 the rows' plus at most a tile per expert, however many experts there are.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -125,14 +126,15 @@ def _grouped_swiglu(
             return jnp.where(used, multiply(jnp.where(used, x, 0), matrices, sizes), 0)
 
         return ragged(swiglu(ragged(x, weights.up)), weights.down)
+    if kernel == "looped":
+        return _looped(x, weights, sizes, tile)
     owner = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(0, len(x), tile), side="right", method="compare_all")
     tiles = x.reshape(-1, tile, x.shape[-1])
     if kernel == "triton":
         from vmmoe_jax.kernels.pallas_gpu import tiled_swiglu  # Pallas is slow to import
 
         return tiled_swiglu(tiles, *weights, owner).reshape(x.shape)
-    tiled = _looped if kernel == "looped" else _batched
-    return tiled(swiglu(tiled(tiles, weights.up, owner)), weights.down, owner).reshape(x.shape)
+    return _batched(swiglu(_batched(tiles, weights.up, owner)), weights.down, owner).reshape(x.shape)
 
 
 def _megablox(x: Array, weights: Array, sizes: Array) -> Array:
@@ -159,62 +161,84 @@ def _batched(tiles: Tiles, weights: Array, owner: Owners) -> Tiles:
     return jnp.einsum("tri,tio->tro", tiles, weights.at[owner].get(mode="fill", fill_value=0))
 
 
-def _runs(owner: Owners, experts: int) -> tuple[Array, Array]:
-    """Each expert's first tile, and the one after its last."""
-    bounds = (owner < jnp.arange(experts + 1)[:, None]).sum(1)
-    return bounds[:-1], bounds[1:]
+Rows = Float[Array, "rows _"]
 
 
-def _over_run(first: Array, stop: Array, usual: int, body: Callable[[Array, int, Array], Array], carry: Array) -> Array:
-    """`body(start, count, carry)` over a run of tiles: several at a time while they last, since that is faster."""
-    for count in (n for n in _TILES_AT_ONCE if n <= max(usual, 1)):  # a loop that would rarely turn is not compiled
-        turns = (stop - first) // count
-        carry = lax.fori_loop(0, turns, lambda i, carry, f=first, n=count: body(f + i * n, n, carry), carry)
-        first += turns * count
+class _Chunk(NamedTuple):
+    """Neighbouring rows of one expert."""
+
+    expert: Int[Array, ""]
+    start: Int[Array, ""]
+    size: int
+
+    def read(self, rows: Rows) -> Rows:
+        return lax.dynamic_slice_in_dim(rows, self.start, self.size, allow_negative_indices=False)
+
+    def write(self, rows: Rows, own: Rows) -> Rows:
+        return lax.dynamic_update_slice_in_dim(rows, own, self.start, 0, allow_negative_indices=False)
+
+    def matrices(self, weights: ExpertWeights) -> tuple[Array, ...]:
+        """The gate's, the value's and the output's."""
+        return *jnp.split(weights.up[self.expert], 2, axis=1), weights.down[self.expert]
+
+
+def _over_chunks(body: Callable[[_Chunk, Any], Any], carry: Any, sizes: Array, tile: int, rows: int) -> Any:
+    """Several tiles at a time while an expert's last, since that is faster. An idle expert is never visited."""
+    stop = sizes.cumsum()
+    first = stop - sizes
+    for size in (n * tile for n in _TILES_AT_ONCE if n <= max(rows // tile // len(sizes), 1)):  # others would rarely be used
+        turns = (stop - first) // size
+        ends = turns.cumsum()
+
+        def turn(number: Array, carry: Any, size: int = size, ends: Array = ends, base: Array = first - (ends - turns) * size) -> Any:
+            expert = (ends <= number).sum()
+            return body(_Chunk(expert, base[expert] + number * size, size), carry)
+
+        carry = lax.fori_loop(0, ends[-1], turn, carry)
+        first += turns * size
     return carry
 
 
-def _rows(tiles: Tiles, start: Array, count: int) -> Array:
-    return lax.dynamic_slice_in_dim(tiles, start, count).reshape(-1, tiles.shape[-1])
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _looped(x: Rows, weights: ExpertWeights, sizes: Array, tile: int) -> Rows:
+    """A chunk's whole SwiGLU while it is in a CPU's cache. The loops' lengths are data, so the gradient is by hand."""
+    return _looped_forward(x, weights, sizes, tile)[0]
 
 
-def _products(tiles: Tiles, weights: Array, owner: Owners, *, transposed: bool) -> Tiles:
-    def expert(out: Tiles, run: tuple[Array, Array, Array]) -> tuple[Tiles, None]:
-        first, stop, number = run
+def _looped_forward(x: Rows, weights: ExpertWeights, sizes: Array, tile: int) -> tuple[Rows, Any]:
+    def forward(chunk: _Chunk, results: Any) -> Any:
+        rows, (to_gate, to_value, down) = chunk.read(x), chunk.matrices(weights)
+        gate, value = rows @ to_gate, rows @ to_value
+        return jax.tree.map(chunk.write, results, ((jax.nn.silu(gate) * value) @ down, gate, value))
 
-        def multiply(out: Tiles) -> Tiles:
-            matrix = weights[number]
-
-            def write(start: Array, count: int, out: Tiles) -> Tiles:
-                product = jnp.einsum("ro,io->ri" if transposed else "ri,io->ro", _rows(tiles, start, count), matrix)
-                return lax.dynamic_update_slice_in_dim(out, product.reshape(count, *out.shape[1:]), start, 0)
-
-            return _over_run(first, stop, len(tiles) // len(weights), write, out)
-
-        return lax.cond(first < stop, multiply, lambda out: out, out), None  # an idle expert's matrix is never read
-
-    out = jnp.zeros((*tiles.shape[:2], weights.shape[1 if transposed else 2]), tiles.dtype)
-    return lax.scan(expert, out, (*_runs(owner, len(weights)), jnp.arange(len(weights))))[0]
+    unset = lax.empty((len(x), weights.down.shape[1]), x.dtype)
+    out, *inner = _over_chunks(forward, (jnp.zeros_like(x), unset, unset), sizes, tile, len(x))
+    return out, (x, weights, sizes, inner)
 
 
-@jax.custom_vjp
-def _looped(tiles: Tiles, weights: Array, owner: Owners) -> Tiles:
-    """Small products, which stay in a CPU's cache. The loops' lengths are data, so the gradient is written out."""
-    return _products(tiles, weights, owner, transposed=False)
+def _looped_backward(tile: int, saved: Any, d_out: Rows) -> tuple[Rows, Any, None]:
+    x, weights, sizes, inner = saved
+
+    def backward(chunk: _Chunk, gradients: Any) -> Any:
+        rows, d_y, gate, value = map(chunk.read, (x, d_out, *inner))
+        to_gate, to_value, down = chunk.matrices(weights)
+        d_hidden, opening = jnp.einsum("ro,io->ri", d_y, down), jax.nn.sigmoid(gate)
+        silu = gate * opening
+        d_gate, d_value = d_hidden * value * (opening + silu * (1 - opening)), d_hidden * silu
+        d_x = jnp.einsum("ro,io->ri", d_gate, to_gate) + jnp.einsum("ro,io->ri", d_value, to_value)
+
+        def added(total: Array, inputs: Array, d_outputs: Array, column: int = 0) -> Array:
+            part = lax.dot_general(d_outputs, inputs, (([0], [0]), ([], [])), preferred_element_type=jnp.float32).T[None]
+            at = chunk.expert, 0, column
+            return lax.dynamic_update_slice(total, lax.dynamic_slice(total, at, part.shape) + part, at)
+
+        d_up, d_down = gradients[1]
+        d_up = added(added(d_up, rows, d_gate), rows, d_value, gate.shape[1])
+        return chunk.write(gradients[0], d_x), ExpertWeights(d_up, added(d_down, silu * value, d_y))
+
+    nothing = jnp.zeros_like(x), jax.tree.map(lambda like: jnp.zeros(like.shape), weights)
+    d_x, d_weights = _over_chunks(backward, nothing, sizes, tile, len(x))
+    return d_x, jax.tree.map(lambda part: part.astype(x.dtype), d_weights), None
 
 
-def _looped_backward(saved: tuple[Tiles, Array, Owners], d_out: Tiles) -> tuple[Tiles, Array, None]:
-    tiles, weights, owner = saved
-
-    def add(start: Array, count: int, total: Array) -> Array:
-        inputs, d_rows = _rows(tiles, start, count), _rows(d_out, start, count)
-        return total + jnp.matmul(inputs.T, d_rows, preferred_element_type=jnp.float32)
-
-    nothing = jnp.zeros(weights.shape[1:], jnp.float32)
-    d_weights = lax.map(
-        lambda run: _over_run(run[0], run[1], len(tiles) // len(weights), add, nothing), _runs(owner, len(weights))
-    )
-    return _products(d_out, weights, owner, transposed=True), d_weights.astype(weights.dtype), None
-
-
-_looped.defvjp(lambda *inputs: (_looped(*inputs), inputs), _looped_backward)
+_looped.defvjp(_looped_forward, _looped_backward)

@@ -156,7 +156,7 @@ class Attention(nnx.Module):
             kernels = jnp.split(self.qkv.kernel[...].astype(x.dtype), 3, axis=1)
             query, key, value = (_matmul(x, kernel).reshape(*x.shape[:2], self.heads, -1) for kernel in kernels)
             return self.out(fused_attention(query, key, value, inputs.sequence_id, self.fused).reshape(x.shape)), None
-        query, key, value = jnp.split(split_heads(self.qkv(x), 3 * self.heads), 3, axis=1)
+        query, key, value = (split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1))
         if cache is not None:
             key, value = cache = write_cache(cache[0], key, inputs), write_cache(cache[1], value, inputs)
         return self.out(attention(query, key, value, mask.visible).swapaxes(1, 2).reshape(x.shape)), cache

@@ -59,7 +59,7 @@ class Network(nnx.Module):
     ) -> None:
         model, width, zeros = config.model, config.model.width, nnx.initializers.zeros_init()
         self.config, self.placement = config, placement
-        self.normaliser = Normaliser(vector_width, whiten=model.whiten, dtype=config.train.precision)
+        self.normaliser = Normaliser(vector_width, whiten=model.whiten, dtype=placement.activation_type(config.train))
         self.concept = linear(vector_width, width, rngs=rngs)
         # Zero at first, so a position or a role that training never met adds no noise.
         self.position = nnx.Embed(model.max_window, width, embedding_init=zeros, rngs=rngs) if model.positions else None

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from data_prep.errors import UserError
-from vmmoe_jax.config import Platform
+from vmmoe_jax.config import Platform, TrainConfig
+from vmmoe_jax.kernels.cpu_matmul import has_bf16
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -42,6 +43,13 @@ ACCELERATORS = {
     "v5p": Accelerator("TPU v5", "tpu", 459e12, 95e9, 2.77e12, 180e9),
     "v6e": Accelerator("TPU v6 lite", "tpu", 918e12, 32e9, 1.6e12, 180e9),
 }
+
+
+def product_type(train: TrainConfig, platform: str) -> str:
+    """Of the operands of a step's matrix products."""
+    if train.precision != "auto":
+        return train.precision
+    return "bfloat16" if platform == "cpu" and has_bf16() else "float32"
 
 
 @functools.cache

@@ -12,7 +12,12 @@ from vmmoe_jax.registry import OPTIMIZERS
 
 def optimizer_for(config: Config, model: ModelDef) -> optax.GradientTransformation:
     optimizer = OPTIMIZERS[config.train.optimizer](config, learning_rate(config.train), model)
-    return optax.chain(optax.clip_by_global_norm(config.train.clip), optimizer)
+    return optax.chain(_clip_by_global_norm(config.train.clip), optimizer)
+
+
+def _clip_by_global_norm(limit: float) -> optax.GradientTransformation:
+    """By a multiplication, which XLA fuses into the update. Optax's own divides, and that takes a pass over memory."""
+    return optax.stateless(lambda g, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(g), limit), g))
 
 
 def learning_rate(train: TrainConfig) -> optax.Schedule:

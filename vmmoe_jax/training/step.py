@@ -16,7 +16,7 @@ from data_prep.errors import UserError
 from vmmoe_jax import prng
 from vmmoe_jax.config import Config
 from vmmoe_jax.heads import PerPosition, SomeRows, Targets
-from vmmoe_jax.kernels import Placement
+from vmmoe_jax.kernels import Placement, cpu_matmul
 from vmmoe_jax.metrics import Metrics, averages
 from vmmoe_jax.model.definition import ModelDef, NetworkDef, Weights
 from vmmoe_jax.model.inputs import Batch, Inputs
@@ -25,12 +25,16 @@ from vmmoe_jax.model.moe import routing_loss
 from vmmoe_jax.model.network import Network
 from vmmoe_jax.registry import HEADS, LOSSES
 from vmmoe_jax.training.batches import batch_shapes
+from vmmoe_jax.training.hardware import product_type
 from vmmoe_jax.training.optimizers import learning_rate, optimizer_for
 from vmmoe_jax.training.sharding import ROWS, shard_like, weight_shapes
 
 _OWN_PREDICTION_STEPS = 4  # of the flow: scheduled sampling needs only a rough sample
-# XLA would join products that share an operand, and then copy each one's result out of the whole.
-_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
+_COMPILER_OPTIONS: dict[str | None, dict[str, Any]] = {
+    "cpu": cpu_matmul.COMPILER_OPTIONS,
+    # XLA would join products that share an operand, and then copy each one's result out of the whole.
+    "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
+}
 
 # From a model, a batch and RNG streams to a mean over `batch.loss_mask`, and metrics. Validation gives no streams.
 LossFunction = Callable[[Any, Any, nnx.Rngs | None], tuple[Float[Array, ""], Metrics]]
@@ -117,11 +121,14 @@ class Task:
         state = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         everywhere = NamedSharding(self.mesh, P())
         self.init = jax.jit(self._init, out_shardings=state)
-        options = _GPU_OPTIONS if isinstance(self.mesh, Mesh) and self.mesh.devices.flat[0].platform == "gpu" else None
-        self.train_step = jax.jit(
-            self._train_step, out_shardings=(state, everywhere), donate_argnums=0, compiler_options=options
-        )
-        self.eval_step = jax.jit(self._eval_step, out_shardings=everywhere)
+        self.train_step = self._compiled(self._train_step, out_shardings=(state, everywhere), donate_argnums=0)
+        self.eval_step = self._compiled(self._eval_step, out_shardings=everywhere)
+
+    def _compiled(self, step: Callable[..., Any], **options: Any) -> jax.stages.Wrapped:
+        platform = self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else None
+        if platform == "cpu":
+            step = cpu_matmul.with_cpu_products(step, bf16=product_type(self.config.train, platform) == "bfloat16")
+        return jax.jit(step, compiler_options=_COMPILER_OPTIONS.get(platform), **options)
 
     def _train_step(self, state: TrainState, batch: Any, seed: Array) -> tuple[TrainState, Metrics]:
         gradients, metrics, variables = self.gradients(state.weights, batch, prng.key(seed, state.step))
