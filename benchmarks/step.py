@@ -13,7 +13,7 @@ from benchmarks.timing import peak_resident_bytes, race, show
 from vmmoe_jax.config import Config, Matmul, load_config
 from vmmoe_jax.model.inputs import Batch, Window, labelled, pack
 from vmmoe_jax.training.autotune import tuned_placement
-from vmmoe_jax.training.hardware import peak_flops
+from vmmoe_jax.training.hardware import peak_flops, product_type
 from vmmoe_jax.training.sharding import device_mesh
 from vmmoe_jax.training.step import NextConceptTask, Task
 
@@ -110,7 +110,7 @@ def main() -> None:
     seconds = race(contenders, rounds=args.rounds)
     concepts = config.train.rows * config.train.row_length
     show({name: concepts / taken for name, taken in seconds.items()})
-    peak = peak_flops(config.train.precision)
+    peak = peak_flops(product_type(config.train, jax.default_backend()))
     achieved = concepts / seconds["VMMoE"] * task.model_def.flops_per_concept()
     print(f"MFU {achieved / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s")
 

@@ -101,7 +101,7 @@ class Negatives(NamedTuple):
 
     def products(self, x: Vectors, pools: Candidates, placement: Placement) -> tuple[Array, Array]:
         """They are many, and so stay in the type of `x`."""
-        return x @ self.window.direction.mT, pool_scores(x, pools.direction, self.pool, placement)
+        return _inner_products(x, self.window.direction), pool_scores(x, pools.direction, self.pool, placement)
 
     def priors(self, pools: Candidates) -> tuple[Array, Array]:
         return self.window.prior, (jax.nn.one_hot(self.pool, len(pools.prior))[..., None] * pools.prior).sum(1)
@@ -272,10 +272,10 @@ def pool_scores(
     """Each row's inner products with its own pool. The pools are data, and get no gradient."""
     pools, rows, length = jax.lax.stop_gradient(pools), *x.shape[:2]
     if len(pools) == 1:
-        return (x.reshape(rows * length, -1) @ pools[0].T).reshape(rows, length, -1)
+        return _inner_products(x.reshape(rows * length, -1), pools[0]).reshape(rows, length, -1)
     devices = placement.mesh.size if placement.mesh else 1
     if placement.matmul != "triton" or math.gcd(length, *pools.shape[1:]) % 16 or rows % devices:
-        return x @ pools[pool].mT  # at the price of a copy of the pool for every row
+        return _inner_products(x, pools[pool])  # at the price of a copy of the pool for every row
     from vmmoe_jax.kernels.pallas_gpu import tiled_scores  # Pallas is slow to import
 
     def on_device(x: Array, pool: Array, pools: Array) -> Array:
@@ -284,6 +284,11 @@ def pool_scores(
         return scores.reshape(len(x), length, -1)
 
     return placement.by_rows(on_device, x, pool, shared=(pools,))
+
+
+def _inner_products(a: Float[Array, "... n width"], b: Float[Array, "... m width"]) -> Float[Array, "... n m"]:
+    """`a @ b.mT`, which on a CPU would write the transpose out."""
+    return jnp.einsum("...nd,...md->...nm", a, b)
 
 
 def _mixes(context: Float[Array, "rows keys vector_width"], mask: AttentionMask) -> Array:

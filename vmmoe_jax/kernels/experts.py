@@ -19,6 +19,7 @@ from vmmoe_jax.kernels import interpreted_on_cpu
 
 _LARGEST_TILE: dict[Matmul, int] = {"looped": 64, "batched": 512, "triton": 128, "ragged_dot": 1, "megablox": 1}
 _TILES_AT_ONCE = (8, 2, 1)
+_FEW_ROWS = 16  # for each expert
 
 
 class ExpertWeights(NamedTuple):
@@ -85,6 +86,33 @@ def local_experts(
     kernel: Matmul,
 ) -> Float[Array, "concepts width"]:
     """The gated sum of the chosen experts' outputs. A choice that is not among `weights` adds nothing."""
+    experts = len(weights.up)
+    if kernel == "looped" and 2 * experts <= chosen.size <= _FEW_ROWS * experts:
+        return _few_concepts(x, chosen, gates, weights)
+    return _sorted(x, chosen, gates, weights, kernel=kernel)
+
+
+def _few_concepts(x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
+    """As in a step of decoding, where slicing a matrix out of its stack would cost more than its product.
+
+    One product takes twice the even share of rows through every expert. Those past that go the usual way.
+    """
+    experts = len(weights.up)
+    room, picked = min(2 * chosen.size // experts, len(x)), chosen.reshape(-1, 1) == jnp.arange(experts)
+    place = ((picked.cumsum(0) - 1) * picked).sum(1).reshape(chosen.shape)
+    fits, slots = (place < room) & (chosen >= 0) & (chosen < experts), experts * room
+    slot = jnp.where(fits, chosen * room + place, slots)
+    sorting = Sorting(slot, _inverse(slot.reshape(-1), slots), jnp.full(experts, room))
+    out = swiglu(sorting.spread(x).reshape(experts, room, -1) @ weights.up) @ weights.down
+    out = sorting.collect(out.reshape(slots, -1), gates)
+
+    def with_the_rest() -> Array:
+        return out + _sorted(x, jnp.where(fits, -1, chosen), gates, weights, kernel="looped")
+
+    return lax.cond((place >= room).any(), with_the_rest, lambda: out)
+
+
+def _sorted(x: Array, chosen: Array, gates: Array, weights: ExpertWeights, *, kernel: Matmul) -> Array:
     experts = len(weights.up)
     tile = tile_rows(kernel, rows=chosen.size, experts=experts)
     sorting = Sorting.of(chosen, experts=experts, tile=tile)
@@ -177,25 +205,27 @@ class _Chunk(NamedTuple):
     def write(self, rows: Rows, own: Rows) -> Rows:
         return lax.dynamic_update_slice_in_dim(rows, own, self.start, 0, allow_negative_indices=False)
 
-    def matrices(self, weights: ExpertWeights) -> tuple[Array, ...]:
-        """The gate's, the value's and the output's."""
-        return *jnp.split(weights.up[self.expert], 2, axis=1), weights.down[self.expert]
+    def add_gradient(self, total: Array, inputs: Rows, d_outputs: Rows, *, column: int = 0) -> Array:
+        """To the expert's matrix, in place. It is worked out transposed, as JAX's own gradients are."""
+        part, corner = lax.dot_general(d_outputs, inputs, (([0], [0]), ([], []))).T[None], (self.expert, 0, column)
+        return lax.dynamic_update_slice(total, lax.dynamic_slice(total, corner, part.shape) + part, corner)
 
 
-def _over_chunks(body: Callable[[_Chunk, Any], Any], carry: Any, sizes: Array, tile: int, rows: int) -> Any:
+def _over_chunks(body: Callable[[_Chunk, Any], Any], carry: Any, sizes: Array, *, tile: int, rows: int) -> Any:
     """Several tiles at a time while an expert's last, since that is faster. An idle expert is never visited."""
-    stop = sizes.cumsum()
-    first = stop - sizes
-    for size in (n * tile for n in _TILES_AT_ONCE if n <= max(rows // tile // len(sizes), 1)):  # others would rarely be used
-        turns = (stop - first) // size
+
+    def loop(size: int, first: Array, turns: Array, carry: Any) -> Any:
         ends = turns.cumsum()
 
-        def turn(number: Array, carry: Any, size: int = size, ends: Array = ends, base: Array = first - (ends - turns) * size) -> Any:
+        def turn(number: Array, carry: Any) -> Any:
             expert = (ends <= number).sum()
-            return body(_Chunk(expert, base[expert] + number * size, size), carry)
+            return body(_Chunk(expert, (first + (number - ends + turns) * size)[expert], size), carry)
 
-        carry = lax.fori_loop(0, ends[-1], turn, carry)
-        first += turns * size
+        return lax.fori_loop(0, ends[-1], turn, carry)
+
+    stop, left, usual = sizes.cumsum(), sizes, max(rows // len(sizes), tile)
+    for size in (n * tile for n in _TILES_AT_ONCE if n * tile <= usual):  # a loop that would rarely turn is left out
+        carry, left = loop(size, stop - left, left // size, carry), left % size
     return carry
 
 
@@ -206,39 +236,35 @@ def _looped(x: Rows, weights: ExpertWeights, sizes: Array, tile: int) -> Rows:
 
 
 def _looped_forward(x: Rows, weights: ExpertWeights, sizes: Array, tile: int) -> tuple[Rows, Any]:
-    def forward(chunk: _Chunk, results: Any) -> Any:
-        rows, (to_gate, to_value, down) = chunk.read(x), chunk.matrices(weights)
-        gate, value = rows @ to_gate, rows @ to_value
-        return jax.tree.map(chunk.write, results, ((jax.nn.silu(gate) * value) @ down, gate, value))
+    def forward(chunk: _Chunk, results: tuple[Rows, ...]) -> tuple[Rows, ...]:
+        both = chunk.read(x) @ weights.up[chunk.expert]
+        own = swiglu(both) @ weights.down[chunk.expert], *jnp.split(both, 2, axis=1)
+        return jax.tree.map(chunk.write, results, own)
 
     unset = lax.empty((len(x), weights.down.shape[1]), x.dtype)
-    out, *inner = _over_chunks(forward, (jnp.zeros_like(x), unset, unset), sizes, tile, len(x))
-    return out, (x, weights, sizes, inner)
+    out, gate, value = _over_chunks(forward, (jnp.zeros_like(x), unset, unset), sizes, tile=tile, rows=len(x))
+    return out, (weights, sizes, x, gate, value)
 
 
-def _looped_backward(tile: int, saved: Any, d_out: Rows) -> tuple[Rows, Any, None]:
-    x, weights, sizes, inner = saved
+def _looped_backward(tile: int, saved: Any, d_out: Rows) -> tuple[Rows, ExpertWeights, None]:
+    weights, sizes, *by_row = saved
 
-    def backward(chunk: _Chunk, gradients: Any) -> Any:
-        rows, d_y, gate, value = map(chunk.read, (x, d_out, *inner))
-        to_gate, to_value, down = chunk.matrices(weights)
-        d_hidden, opening = jnp.einsum("ro,io->ri", d_y, down), jax.nn.sigmoid(gate)
-        silu = gate * opening
-        d_gate, d_value = d_hidden * value * (opening + silu * (1 - opening)), d_hidden * silu
+    def backward(chunk: _Chunk, gradients: tuple[Rows, ExpertWeights]) -> tuple[Rows, ExpertWeights]:
+        x, gate, value, d_y = map(chunk.read, (*by_row, d_out))
+        # The halves stay apart, since XLA does not vectorise a loop that joins them.
+        (to_gate, to_value), down = jnp.split(weights.up[chunk.expert], 2, axis=1), weights.down[chunk.expert]
+        d_hidden, sigmoid = jnp.einsum("ro,io->ri", d_y, down), jax.nn.sigmoid(gate)
+        silu = gate * sigmoid
+        d_gate, d_value = d_hidden * value * (sigmoid + silu * (1 - sigmoid)), d_hidden * silu
         d_x = jnp.einsum("ro,io->ri", d_gate, to_gate) + jnp.einsum("ro,io->ri", d_value, to_value)
 
-        def added(total: Array, inputs: Array, d_outputs: Array, column: int = 0) -> Array:
-            part = lax.dot_general(d_outputs, inputs, (([0], [0]), ([], [])), preferred_element_type=jnp.float32).T[None]
-            at = chunk.expert, 0, column
-            return lax.dynamic_update_slice(total, lax.dynamic_slice(total, at, part.shape) + part, at)
-
         d_up, d_down = gradients[1]
-        d_up = added(added(d_up, rows, d_gate), rows, d_value, gate.shape[1])
-        return chunk.write(gradients[0], d_x), ExpertWeights(d_up, added(d_down, silu * value, d_y))
+        d_up = chunk.add_gradient(chunk.add_gradient(d_up, x, d_gate), x, d_value, column=gate.shape[1])
+        return chunk.write(gradients[0], d_x), ExpertWeights(d_up, chunk.add_gradient(d_down, silu * value, d_y))
 
-    nothing = jnp.zeros_like(x), jax.tree.map(lambda like: jnp.zeros(like.shape), weights)
-    d_x, d_weights = _over_chunks(backward, nothing, sizes, tile, len(x))
-    return d_x, jax.tree.map(lambda part: part.astype(x.dtype), d_weights), None
+    nothing = jnp.zeros_like(d_out), jax.tree.map(jnp.zeros_like, weights)
+    d_x, d_weights = _over_chunks(backward, nothing, sizes, tile=tile, rows=len(d_out))
+    return d_x, d_weights, None
 
 
 _looped.defvjp(_looped_forward, _looped_backward)

@@ -181,7 +181,7 @@ def _local_concepts(task: NextConceptTask) -> int:
 
 
 def _itemsize(task: NextConceptTask) -> int:
-    return np.dtype(task.config.train.precision).itemsize
+    return np.dtype(task.model_def.placement.activation_type(task.config.train)).itemsize
 
 
 def _parse_target(target: str) -> tuple[str, int]:
