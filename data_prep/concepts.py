@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from data_prep.document import Document, Passage, Role
 from data_prep.errors import UserError, needs_extra
-from data_prep.space import Encoder
+from data_prep.space import BoundsTokens, Encoder
 from data_prep.syntax import Seam, seams
 
 with needs_extra("prep"):
@@ -209,17 +209,20 @@ def _fit(pieces: list[Piece], counter: Encoder, origin: str) -> list[tuple[str, 
     """Cuts in two whatever is over its budget until nothing is. Each round counts all its pieces in one call."""
     pending: list[tuple[Address, Piece]] = [((index,), piece) for index, piece in enumerate(pieces)]
     concepts = []
+    surely_fits = counter.surely_fits if isinstance(counter, BoundsTokens) else lambda *_: False
     while pending := [(address, piece) for address, piece in pending if piece.text.strip()]:
         texts = [piece.tidy() if len(piece.text) <= LONGEST_TOKEN * piece.budget else "" for _, piece in pending]
+        unsure = [text for (_, piece), text in zip(pending, texts, strict=True) if not surely_fits(text, piece.budget)]
+        counts = dict(zip(unsure, counter.count_tokens(unsure), strict=True))
         halves: list[tuple[Address, Piece]] = []
-        for (address, piece), text, count in zip(pending, texts, counter.count_tokens(texts), strict=True):
-            if text and count <= piece.budget:
+        for (address, piece), text in zip(pending, texts, strict=True):
+            if text and counts.get(text, 0) <= piece.budget:
                 concepts.append((address, text, piece.role))
             elif len(text) == 1:
                 raise UserError(f"{origin}: the character {text!r} alone is over the budget of {piece.budget} tokens")
             else:
                 # Text that needs three pieces is cut at a third, not in the middle.
-                needed = math.ceil(count / piece.budget) if text else 2
+                needed = math.ceil(counts[text] / piece.budget) if text else 2
                 first, second = _cut(piece, share=(needed // 2) / needed)
                 halves += [((*address, 0), first), ((*address, 1), second)]
         pending = halves

@@ -1,4 +1,4 @@
-"""Concepts to vectors, with any sentence-transformers model. With its tokenizer, the only PyTorch in this package."""
+"""Concepts to vectors, with any sentence-transformers model."""
 
 import hashlib
 import json
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float32, Int
 
+from data_prep import cpu
 from data_prep.errors import UserError, needs_extra
 from data_prep.files import user_cache, write_atomically
 from data_prep.space import Space, TokenCounter
@@ -31,7 +32,7 @@ with needs_extra("prep"):
 
 DEFAULT_ENCODER = "sentence-transformers/gtr-t5-base"
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-BATCH_TOKENS = {"cpu": 2_048, "cuda": 32_768}  # padding included: a CPU wants its cache, a GPU wants filling
+BATCH_TOKENS = {"cpu": cpu.BATCH_TOKENS, "cuda": 32_768}  # padding included
 
 
 def load_encoder(name_or_folder: str, *, max_tokens: int | None = None, prefix: str = "") -> "SentenceEncoder":
@@ -79,10 +80,17 @@ class SentenceEncoder(SentenceTokenizer):
         self.gpus = torch.cuda.device_count() if self._device.type == "cuda" else 0
         model.to(self._device)
         self.uses_bfloat16 = _has_bfloat16(self._device) and not self._is_static
+        if self._device.type == "cpu" and not self._is_static:
+            cpu.speed_up(model.transformers_model, torch.bfloat16 if self.uses_bfloat16 else torch.float32)
         if self.uses_bfloat16:
             for weight in model[0].parameters():  # not the buffers: rotary frequencies need their precision
                 weight.data = weight.data.bfloat16()
-        width = self._embed(self._tokenize(["A probe."]), [0]).shape[1]
+        probe = self._tokenize(["A probe."])
+        try:
+            width = self._embed(probe, [0]).shape[1]
+        except RuntimeError:
+            cpu.unpack(model)
+            width = self._embed(probe, [0]).shape[1]
         self.space = replace(self.space, revision=revision, width=width)
 
     def encode(self, texts: Sequence[str]) -> Float32[np.ndarray, "n width"]:
@@ -91,8 +99,9 @@ class SentenceEncoder(SentenceTokenizer):
     def encode_and_count(self, texts: Sequence[str]) -> tuple[Float32[np.ndarray, "n width"], Int[np.ndarray, "n 2"]]:
         tokens, batches = self._batched(texts)
         vectors = np.empty((len(texts), self.space.width), np.float32)
-        for rows in batches:
-            vectors[rows] = self._embed(tokens, rows)
+        each = cpu.map_over_cores if self._device.type == "cpu" else map
+        for rows, embedded in zip(batches, each(partial(self._embed, tokens), batches), strict=True):
+            vectors[rows] = embedded
         return vectors, self._own_and_unknown(tokens)
 
     def token_states(self, texts: Sequence[str]) -> Texts:
@@ -113,7 +122,7 @@ class SentenceEncoder(SentenceTokenizer):
             raise UserError(f"the encoder {self.space.encoder} has no token states: choose a transformers model")
         return self._model.transformers_model.get_input_embeddings().weight.detach().float().cpu().numpy()
 
-    def _batched(self, texts: Sequence[str]) -> tuple[dict[str, Any], Iterator[list[int]]]:
+    def _batched(self, texts: Sequence[str]) -> tuple[dict[str, Any], list[list[int]]]:
         tokens = self._tokenize(texts)
         lengths = lengths_of(tokens)
         if (overlong := np.flatnonzero(lengths > self.space.max_tokens)).size:
@@ -121,7 +130,7 @@ class SentenceEncoder(SentenceTokenizer):
                 f"a text of {lengths[overlong[0]]} tokens is over the encoder's budget of {self.space.max_tokens}, "
                 f"so split it into concepts first: {texts[overlong[0]][:60]!r}"
             )
-        return tokens, batches_by_length(lengths, BATCH_TOKENS[self._device.type])
+        return tokens, list(batches_by_length(lengths, BATCH_TOKENS[self._device.type]))
 
     @torch.inference_mode()
     def _first_module(self, tokens: dict[str, Any], rows: Sequence[int]) -> dict[str, Any]:

@@ -79,6 +79,15 @@ class CountsUnknown(Protocol):
 
 
 @runtime_checkable
+class BoundsTokens(Protocol):
+    """What an encoder may add, so that splitting need not tokenise a short text."""
+
+    def surely_fits(self, text: str, budget: int) -> bool:
+        """Never true of a text of more than `budget` tokens."""
+        ...
+
+
+@runtime_checkable
 class Reloadable(Protocol):
     """What an encoder may add, so that `prepare` can run a copy of it on each GPU."""
 

@@ -65,6 +65,11 @@ class SentenceTokenizer:
     def count_tokens(self, texts: Sequence[str]) -> Int[np.ndarray, " n"]:
         return lengths_of(self._tokenize(texts))
 
+    def surely_fits(self, text: str, budget: int) -> bool:
+        """At worst an ASCII character is a word's mark and a token. Others can be normalised into many."""
+        prompted = (self._prompt or "") + text
+        return prompted.isascii() and len(self._frame) + 2 * len(prompted) <= budget
+
     def detokenize(self, tokens: Sequence[Sequence[int]]) -> list[str]:
         return [self._model.tokenizer.decode(ids, clean_up_tokenization_spaces=True) for ids in tokens]
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding, Transformer
 from transformers import BertConfig, BertModel, RobertaConfig, RobertaModel
+from transformers.models.t5.modeling_t5 import T5DenseActDense
 
 from data_prep import encoder as encoders
 from data_prep.concepts import split_text
@@ -40,8 +41,8 @@ def gtr(tmp_path_factory):
     return str(build_gtr(tmp_path_factory.mktemp("models") / "tiny-gtr"))
 
 
-def reference(location):
-    return SentenceTransformer(str(location), device="cpu", model_kwargs={"dtype": torch.float32})
+def reference(location, **options):
+    return SentenceTransformer(str(location), device="cpu", model_kwargs={"dtype": torch.float32}, **options)
 
 
 def assert_counts_alike_without_weights(folder, encoder):
@@ -74,11 +75,13 @@ def test_so_is_the_real_gtr():
     assert_is_the_raw_mean(DEFAULT_ENCODER)
 
 
-def test_minilm_gives_what_its_own_encode_gives():
+def test_minilm_gives_what_its_own_encode_gives(monkeypatch):
     encoder = load_encoder("all-MiniLM-L6-v2")
-    np.testing.assert_allclose(encoder.encode(TEXTS), encoder._model.encode(TEXTS), atol=1e-5)
+    exact = reference(SMALL_ENCODER, local_files_only=True).encode(TEXTS)
+    np.testing.assert_allclose(encoder.encode(TEXTS), exact, atol=1e-5)
     assert (encoder.space.encoder, encoder.space.max_tokens, encoder.space.normalized) == (SMALL_ENCODER, 256, True)
-    assert encoder_for(encoder.space).space == encoder.space
+    monkeypatch.setattr(encoders, "_has_bfloat16", lambda device: True)
+    assert (encoder_for(encoder.space).encode(TEXTS) * exact).sum(axis=1).min() > 0.999
 
 
 @pytest.mark.parametrize("kind", ["mean without the prompt", "last token", "static"])
@@ -104,6 +107,25 @@ def test_batching_changes_no_vector(gtr, monkeypatch):
     monkeypatch.setattr(encoders, "BATCH_TOKENS", {"cpu": 30, "cuda": 30})
     np.testing.assert_allclose(encoder.encode(TEXTS), alone, atol=1e-5)
     assert encoder.encode([]).shape == (0, 32)
+
+
+def test_a_model_that_reads_its_linear_layers_weights_works_too(gtr, monkeypatch):
+    monkeypatch.setattr(T5DenseActDense, "forward", lambda self, states: self.wo(states @ self.wi.weight.T))
+    assert_is_the_raw_mean(gtr)
+
+
+def test_short_texts_are_not_tokenised_to_be_split_and_none_is_over_the_budget(gtr, monkeypatch):
+    encoder = load_encoder(gtr, prefix="1 2: ")
+    texts = [bit * times for bit in ("1", "1 ", "ab", "é", "\ufdfa") for times in range(1, 40)]
+    counted = zip(texts, encoder.count_tokens(texts).tolist(), strict=True)
+    assert not any(encoder.surely_fits(text, count - 1) for text, count in counted)
+    quick, seen = split_text(long := "One. " + "1 " * 40, encoder), []
+    monkeypatch.setattr(
+        encoder, "count_tokens", lambda texts, real=encoder.count_tokens: seen.extend(texts) or real(texts)
+    )
+    assert split_text("One.", encoder) == ["One."] and not seen
+    monkeypatch.setattr(encoder, "surely_fits", lambda *_: False)
+    assert split_text(long, encoder) == quick
 
 
 def test_batches_hold_similar_lengths_within_a_token_budget():
