@@ -1,106 +1,123 @@
-"""`prepare`, from the source's files to a finished data set, against `SentenceTransformer.encode` as it comes.
+"""`prepare`, from a file of text to a finished data set, against `SentenceTransformer.encode`.
 
-python -m benchmarks.prepare SOURCE ENCODER [--concepts N] [--rounds N]
+python -m benchmarks.prepare SOURCE ENCODER [--words N] [--rounds N] [--batch-sizes N ...]
 
-Both sides get the same concepts, fresh each round. The peer gets them already split, and writes nothing.
-Loading the models is not timed.
+The peer runs as it comes, and in bf16 at each batch size. It gets the concepts already split.
+Each side has a process of its own. They take turns, on text that is fresh each round.
 """
 
 import argparse
+import json
+import os
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense
 
 from benchmarks.timing import race
-from data_prep.concepts import split_document
 from data_prep.dataset import Dataset
-from data_prep.document import Document, LeftOut
-from data_prep.encoder import load_encoder
+from data_prep.document import Document
 from data_prep.index import unit
-from data_prep.prepare import prepare
 from data_prep.sources import Source
-from data_prep.space import Encoder
 from vmmoe_jax.cli.text import table
 
-
-@dataclass(frozen=True)
-class Round:
-    """A source of the next `items` of a stream that all rounds share, so that reading is timed too."""
-
-    stream: Iterator[Document | LeftOut]
-    items: int
-    texts: list[str]
-    domain: str = "text"
-    kind: str = "round"
-    location: str = "round"
-
-    def fingerprint(self) -> str:
-        return ""
-
-    def size(self) -> int:
-        return sum(map(len, self.texts))
-
-    def documents(self) -> Iterator[Document | LeftOut]:
-        return islice(self.stream, self.items)
+QUIET = {"TQDM_DISABLE": "1"}
 
 
-def rounds_of(source: Source, encoder: Encoder, concepts: int) -> Iterator[Round]:
-    stream, items, texts, seen = source.documents(), 0, list[str](), set()
-    for item in source.documents():
-        items += 1
-        if isinstance(item, Document) and item.passages not in seen:
-            seen.add(item.passages)
-            texts += [text for text, _ in split_document(item, encoder)]
-        if len(texts) >= concepts:
-            yield Round(stream, items, texts[:concepts])
-            items, texts, seen = 0, [], set()
+class Side:
+    """A process that has loaded its model. `setting` is the peer's dtype and batch size, and is empty for ours."""
+
+    def __init__(self, stack: ExitStack, files: Sequence[Path], name: str, *setting: str) -> None:
+        self._files, self._setting = files, setting
+        command = [sys.executable, "-P", Path(__file__).with_name("prepare_side.py"), name, *setting]
+        began, pipe = time.perf_counter(), subprocess.PIPE
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | QUIET)
+        self._process = stack.enter_context(process)
+        self.precision = self._answer()
+        self.start_up = time.perf_counter() - began
+        self.cpu_seconds: list[float] = []
+
+    def __call__(self, number: int) -> None:
+        file = self._files[number]
+        print(file, file=self._process.stdin, flush=True)
+        seconds, self.peak_bytes = self._answer()
+        self.cpu_seconds.append(seconds)
+        if not self._setting:
+            data = Dataset(file.with_suffix(""))
+            file.with_suffix(".concepts").write_text(json.dumps(data.texts(np.arange(data.concepts))))
+
+    def vectors(self) -> np.ndarray:
+        """Of every round but the warm-up, at unit length."""
+        if self._setting:
+            rounds = [np.load(file.with_suffix(f".{'-'.join(self._setting)}.npy")) for file in self._files[1:]]
+        else:
+            rounds = [(data := Dataset(file.with_suffix(""))).vectors(0, data.concepts) for file in self._files[1:]]
+        return unit(np.concatenate(rounds))
+
+    def _answer(self) -> Any:
+        return json.loads(self._process.stdout.readline() or sys.exit("a side failed"))
 
 
-def worst_cosine(data: Dataset, name: str) -> float:
-    """Between the stored vectors and the library's own in float32."""
-    reference = SentenceTransformer(name, model_kwargs={"dtype": torch.float32})
-    if not data.space.dense and any(isinstance(module, Dense) for module in reference):
-        del reference[2:]  # GTR is stored as its raw mean
-    exact = reference.encode(data.texts(np.arange(data.concepts)))
-    return float((unit(exact) * unit(data.vectors(0, data.concepts))).sum(axis=1).min())
+def shares_of(source: Source, words: int) -> Iterator[list[str]]:
+    """The texts of the source's documents, about `words` words at a time."""
+    share, room = [], words
+    for document in source.documents():
+        if isinstance(document, Document):
+            share.append("\n\n".join(passage.text for passage in document.passages))
+            if (room := room - len(share[-1].split())) <= 0:
+                yield share
+                share, room = [], words
 
 
-def compare(spec: str, name: str, folder: Path, *, concepts: int, rounds: int) -> str:
-    encoder, peer = load_encoder(name), SentenceTransformer(name)
-    work = list(islice(rounds_of(Source.parse(spec), encoder, concepts), rounds + 1))
-    if len(work) <= rounds:
-        raise SystemExit(f"{spec} is too small for a warm-up and {rounds} rounds of {concepts:,} concepts")
-    contenders = {
-        "SentenceTransformer.encode": lambda n: peer.encode(work[n].texts),
-        "prepare": lambda n: prepare([work[n]], folder / str(n), encoder, min_concepts=1, max_concepts=concepts),
-    }
-    seconds = race(contenders, rounds=rounds, warm_up=1)
-    for number, share in enumerate(work):
-        data = Dataset(folder / str(number))
-        if data.texts(np.arange(data.concepts)) != share.texts:
-            raise SystemExit(f"the two sides had different concepts in round {number}")
-    rates = table(["", "concepts/s"], [[side, f"{concepts / time:,.0f}"] for side, time in seconds.items()])
-    return (
-        f"{rates}\n"
-        f"ratio: {seconds['SentenceTransformer.encode'] / seconds['prepare']:.2f}x\n"
-        f"worst cosine to float32, last round: {worst_cosine(data, name):.6f}\n"
-        f"bf16: {'used' if encoder.uses_bfloat16 else 'not used'}"
-    )
+def compare(spec: str, name: str, folder: Path, *, words: int, rounds: int, batch_sizes: Sequence[int]) -> str:
+    files = []
+    for number, share in enumerate(islice(shares_of(Source.parse(spec), words), rounds + 1)):
+        files.append(folder / f"{number}.jsonl")
+        files[-1].write_text("".join(json.dumps({"text": text}) + "\n" for text in share))
+    if len(files) <= rounds:
+        raise SystemExit(f"{spec} is too small for a warm-up and {rounds} rounds of {words:,} words")
+
+    with ExitStack() as stack:
+        sides = {"prepare": Side(stack, files, name)}
+        sides["encode"] = reference = Side(stack, files, name, "auto", "32")
+        if reference.precision != "float32":
+            sides["encode, float32"] = reference = Side(stack, files, name, "float32", "32")
+        sides |= {f"encode, batch {size}": Side(stack, files, name, "bfloat16", str(size)) for size in batch_sizes}
+        seconds = race(sides, rounds=rounds, warm_up=1, summary=sum)
+
+    exact = reference.vectors()
+    rows = [
+        [
+            label,
+            side.precision,
+            f"{len(exact) / seconds[label]:,.0f}",
+            f"{seconds[label] / seconds['prepare']:.2f}x",
+            f"{len(exact) / sum(side.cpu_seconds[1:]):,.0f}",
+            f"{(side.vectors() * exact).sum(axis=1).min():.5f}",
+            f"{side.peak_bytes / 1e6:,.0f}",
+            f"{side.start_up:.1f}",
+        ]
+        for label, side in sides.items()
+    ]
+    headings = ["", "precision", "concepts/s", "prepare is", "a CPU second", "least cosine", "peak MB", "start-up, s"]
+    return f"{table(headings, rows)}\n{len(exact):,} concepts. Imports and loading count as start-up alone."
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source")
-    parser.add_argument("encoder")
-    parser.add_argument("--concepts", type=int, default=4096, help="in each round (default: 4096)")
-    parser.add_argument("--rounds", type=int, default=3, help="after one to warm up (default: 3)")
-    args = parser.parse_args()
+    add = parser.add_argument
+    add("source")
+    add("encoder")
+    add("--words", type=int, default=25_000, help="in each round (default: 25000)")
+    add("--rounds", type=int, default=3, help="after one to warm up (default: 3)")
+    add("--batch-sizes", type=int, nargs="*", default=[32, 128], help="of the peer in bf16 (default: 32 128)")
+    options = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as scratch:
-        print(compare(args.source, args.encoder, Path(scratch), concepts=args.concepts, rounds=args.rounds))
+        print(compare(options.pop("source"), options.pop("encoder"), Path(scratch), **options))
