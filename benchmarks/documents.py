@@ -90,10 +90,10 @@ def main() -> None:
     def without_input() -> float:
         """As many steps on batches that are already on the device, waiting only at the end."""
         state, inputs = task.init({}, 0, 0), [on_devices(task, batch) for batch in batches[:STRETCH]]
-        state, _ = jax.block_until_ready(task.train_step(state, inputs[0], 0))
+        state, _ = jax.block_until_ready(task.train_step(state, inputs[0], 0, task.schedule))
         start = time.perf_counter()
         for batch in inputs:
-            state, _ = task.train_step(state, batch, 0)
+            state, _ = task.train_step(state, batch, 0, task.schedule)
         jax.block_until_ready(state)
         return sum(batch.inputs.real.sum() for batch in batches[:STRETCH]) / (time.perf_counter() - start)
 

@@ -48,7 +48,7 @@ def stepper(task: Task, batches: list[Batch]) -> Callable[[int], object]:
 
     def step(number: int) -> None:
         nonlocal state
-        state, _ = jax.block_until_ready(task.train_step(state, placed[number], 0))
+        state, _ = jax.block_until_ready(task.train_step(state, placed[number], 0, task.schedule))
 
     return step
 

@@ -154,6 +154,11 @@ class TrainConfig:
     remat: bool = False
     scan_layers: bool = False
 
+    @property
+    def accelerator_type(self) -> str:
+        """Of activations and products on a GPU or TPU."""
+        return "float32" if self.precision == "auto" else self.precision
+
 
 @dataclass(frozen=True)
 class MeshConfig:

@@ -30,7 +30,7 @@ class Placement:
 
     def activation_type(self, train: TrainConfig) -> str:
         """A CPU has bf16 for products alone, and would convert to float32 and back around all else."""
-        return "bfloat16" if train.precision == "bfloat16" and self.matmul != PLAIN_MATMUL["cpu"] else "float32"
+        return "float32" if self.matmul == PLAIN_MATMUL["cpu"] else train.accelerator_type
 
     def by_rows(self, kernel: Callable[..., Any], *arrays: Any, shared: tuple[Any, ...] = ()) -> Any:
         """`kernel(*arrays, *shared)` on each device's own rows. XLA cannot divide a kernel that it did not write."""

@@ -54,7 +54,8 @@ def _equation(equation: core.JaxprEqn, bf16: bool) -> core.JaxprEqn:
     settings = equation.params
     if equation.primitive is not core.primitives.dot_general_p:
         return equation.replace(params={name: _program(value, bf16) for name, value in settings.items()})
-    a, b, result = arrays = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    a, b, result = arrays
     left, right = _operands(a, b, settings["dimension_numbers"])
     if any(array.dtype != jnp.float32 for array in arrays) or result.size * left.size(left.inner) < _SMALLEST:
         return equation
@@ -86,10 +87,10 @@ class _Operand(NamedTuple):
         return math.prod(self.shape(axes))
 
     def matrices(self, rows: Sequence[int], columns: Sequence[int], dtype: Any) -> Array:
-        """Flattened behind a barrier, or XLA would fold the transposition back into the product."""
+        """Reshaped behind a barrier, or XLA would fold the transposition back into the product."""
         moved = lax.optimization_barrier(self.array.astype(dtype)).transpose(*self.stack, *rows, *columns)
-        stack = [self.size(self.stack)] if self.stack else []
-        return lax.optimization_barrier(moved.reshape(-1)).reshape(*stack, self.size(rows), self.size(columns))
+        shape = [*([self.size(self.stack)] if self.stack else []), self.size(rows), self.size(columns)]
+        return lax.optimization_barrier(moved.reshape(1, *shape)).reshape(shape)
 
 
 def _operands(a: Any, b: Any, dimensions: lax.DotDimensionNumbers) -> list[_Operand]:
@@ -109,6 +110,7 @@ def _product(a: Array, b: Array, dimensions: lax.DotDimensionNumbers, dtype: Any
 
 def _multiply(left: _Operand, right: _Operand, dtype: Any) -> Array:
     a = left.matrices(left.free, left.inner, dtype)
-    b = right.matrices(*((right.free, right.inner) if right.ends_in_inner else (right.inner, right.free)), dtype)
+    rows, columns = (right.free, right.inner) if right.ends_in_inner else (right.inner, right.free)
+    b = right.matrices(rows, columns, dtype)
     inner, stack = ([a.ndim - 1], [b.ndim - 2 + right.ends_in_inner]), [*range(a.ndim - 2)]
     return lax.optimization_barrier(lax.dot_general(a, b, (inner, (stack, stack)), preferred_element_type=jnp.float32))

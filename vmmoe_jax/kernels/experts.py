@@ -19,7 +19,7 @@ from vmmoe_jax.kernels import interpreted_on_cpu
 
 _LARGEST_TILE: dict[Matmul, int] = {"looped": 64, "batched": 512, "triton": 128, "ragged_dot": 1, "megablox": 1}
 _TILES_AT_ONCE = (8, 2, 1)
-_FEW_ROWS = 16  # for each expert
+_FEW_ROWS, _LARGE_MATRIX = 16, 2**15  # for each expert
 
 
 class ExpertWeights(NamedTuple):
@@ -87,7 +87,7 @@ def local_experts(
 ) -> Float[Array, "concepts width"]:
     """The gated sum of the chosen experts' outputs. A choice that is not among `weights` adds nothing."""
     experts = len(weights.up)
-    if kernel == "looped" and 2 * experts <= chosen.size <= _FEW_ROWS * experts:
+    if kernel == "looped" and 2 <= chosen.size / experts <= _FEW_ROWS and weights.up[0].size >= _LARGE_MATRIX:
         return _few_concepts(x, chosen, gates, weights)
     return _sorted(x, chosen, gates, weights, kernel=kernel)
 

@@ -196,7 +196,7 @@ def _made_on(mesh: Mesh, specs: Any, make: Callable[[], Any]) -> Any:
 
 def matmul_trial(config: Config, mesh: Mesh, vector_width: int, domains: int) -> Trial:
     """One layer's experts, with uneven loads, an idle expert and some padding. And the scores of the negatives."""
-    model, train, dtype = config.model, config.train, _plain(mesh).activation_type(config.train)
+    model, train, dtype = config.model, config.train, config.train.accelerator_type
     rows, pools = train.rows // train.accumulate, pool_count(domains)
     concepts, experts = rows * train.row_length, model.experts
 
@@ -233,7 +233,7 @@ def attention_trial(config: Config, mesh: Mesh) -> Trial:
 
     def make() -> Any:
         sequence_id = (_normal(0, shape[:2], float) > 2).cumsum(1)
-        return [_normal(seed, shape, _plain(mesh).activation_type(train)) for seed in (1, 2, 3)], sequence_id
+        return [_normal(seed, shape, train.accelerator_type) for seed in (1, 2, 3)], sequence_id
 
     def kernel(placement: Placement, inputs: Any, sequence_id: Any) -> Any:
         query, key, value = inputs

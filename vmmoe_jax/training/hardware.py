@@ -47,9 +47,7 @@ ACCELERATORS = {
 
 def product_type(train: TrainConfig, platform: str) -> str:
     """Of the operands of a step's matrix products."""
-    if train.precision != "auto":
-        return train.precision
-    return "bfloat16" if platform == "cpu" and has_bf16() else "float32"
+    return "bfloat16" if train.precision == "auto" and platform == "cpu" and has_bf16() else train.accelerator_type
 
 
 @functools.cache
@@ -61,7 +59,10 @@ def peak_flops(dtype: str) -> float:
             return accelerator.peak_flops * jax.device_count()
     # A process's simulated CPU devices share its cores.
     side, count = (1024, jax.process_count()) if device.platform == "cpu" else (8192, jax.device_count())
-    matrix, product = jnp.ones((side, side), dtype), jax.jit(jnp.matmul)
+    matrix, product = (
+        jnp.ones((side, side), dtype),
+        jax.jit(functools.partial(jnp.matmul, preferred_element_type="float32")),
+    )
     seconds = min(timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=5))
     return 2 * side**3 / seconds * count
 

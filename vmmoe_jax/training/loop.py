@@ -26,7 +26,7 @@ from vmmoe_jax.training import cluster
 from vmmoe_jax.training.autotune import preferred_placement, tuned_placement
 from vmmoe_jax.training.batches import Batches, Loader
 from vmmoe_jax.training.checkpoints import Checkpoints
-from vmmoe_jax.training.hardware import peak_flops, require_room
+from vmmoe_jax.training.hardware import peak_flops, product_type, require_room
 from vmmoe_jax.training.integrity import all_finite
 from vmmoe_jax.training.logs import Log, Meter, diverged
 from vmmoe_jax.training.run import RECORD, TENSORBOARD, Run, Study
@@ -135,16 +135,16 @@ class Trainer:
         size, utilisation = f"{task.model_def.parameters():,} parameters", 0.0
         if isinstance(task, NextConceptTask):
             size += f", {task.model_def.active_parameters():,} active"
-            utilisation = task.model_def.flops_per_concept() / peak_flops(train.precision)
+            utilisation = task.model_def.flops_per_concept() / peak_flops(product_type(train, jax.default_backend()))
         log.info(f"Training from step {start} to {train.steps} ({epochs:.1f} epochs): {size}")
-        train_step = task.train_step.lower(state, task.batch_shapes, seed).compile()
+        train_step = task.train_step.lower(state, task.batch_shapes, seed, task.schedule).compile()
         open_log = functools.partial(Log, resumed_at=start, steps=train.steps, unit=self.unit, shown=self.shown)
         with closing(open_log(self.run)) if cluster.is_leader() else nullcontext() as writer:
             meter, saved_at = Meter(), time.perf_counter()
             for step, batch in enumerate(self.batches(start), start=start + 1):
                 # Asked before the step and read after, so that the devices never wait for the answer.
                 flags = cluster.poll([stop.is_set(), time.perf_counter() - saved_at > 60 * train.checkpoint_minutes])
-                state, metrics = train_step(state, self.on_devices(batch), seed)
+                state, metrics = train_step(state, self.on_devices(batch), seed, task.schedule)
                 meter.add(metrics, step)
                 stopping, overdue = flags()
                 logging_due, validation_due, checkpoint_due = (

@@ -1,8 +1,9 @@
 """The learning-rate schedule, and the optimisers that `train.optimizer` can name."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from vmmoe_jax.config import Config, TrainConfig
@@ -10,25 +11,34 @@ from vmmoe_jax.model.definition import ModelDef
 from vmmoe_jax.registry import OPTIMIZERS
 
 
-def optimizer_for(config: Config, model: ModelDef) -> optax.GradientTransformation:
-    optimizer = OPTIMIZERS[config.train.optimizer](config, learning_rate(config.train), model)
+class Schedule(NamedTuple):
+    """Linear warm-up, then cosine decay. A step takes it as data, so a new rate or length compiles nothing."""
+
+    peak: Any
+    final_share: Any
+    warmup_steps: Any
+    decay_steps: Any
+
+    @classmethod
+    def of(cls, train: TrainConfig) -> "Schedule":
+        warmup = int(train.warmup * train.steps)
+        return cls._make(map(np.float32, (train.learning_rate, train.final_rate, warmup, max(train.steps - warmup, 1))))
+
+    def __call__(self, step: Any) -> Any:
+        """Unlike in optax's own, the first step's rate is above zero."""
+        decay = optax.cosine_decay_schedule(self.peak, 1, alpha=self.final_share)
+        rising = jnp.minimum((step + 1) / (self.warmup_steps + 1), 1)
+        return rising * decay(jnp.maximum(step - self.warmup_steps, 0) / self.decay_steps)
+
+
+def optimizer_for(config: Config, model: ModelDef, schedule: Schedule) -> optax.GradientTransformation:
+    optimizer = OPTIMIZERS[config.train.optimizer](config, schedule, model)
     return optax.chain(_clip_by_global_norm(config.train.clip), optimizer)
 
 
 def _clip_by_global_norm(limit: float) -> optax.GradientTransformation:
     """By a multiplication, which XLA fuses into the update. Optax's own divides, and that takes a pass over memory."""
     return optax.stateless(lambda g, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(g), limit), g))
-
-
-def learning_rate(train: TrainConfig) -> optax.Schedule:
-    """Linear warm-up, then cosine decay. Unlike optax's own, the first step's rate is above zero."""
-    warmup = int(train.warmup * train.steps)
-    decay = optax.cosine_decay_schedule(train.learning_rate, max(train.steps - warmup, 1), alpha=train.final_rate)
-
-    def schedule(step: Any) -> Any:
-        return decay(jnp.maximum(step - warmup, 0)) * jnp.minimum((step + 1) / (warmup + 1), 1)
-
-    return schedule
 
 
 def adamw(config: Config, learning_rate: optax.Schedule, model: ModelDef) -> optax.GradientTransformation:

@@ -85,14 +85,16 @@ def _lower(task: NextConceptTask, platform: str) -> None:
     unstable = map(jax.export.DisabledSafetyCheck.custom_call, ("ragged_all_to_all", "__gpu$xla.gpu.triton"))
     lower = jax.export.export(task.train_step, platforms=[platform], disabled_checks=list(unstable))
     with jax.sharding.use_abstract_mesh(task.mesh):
-        lower(task.state_shapes, task.batch_shapes, np.uint32(0))
+        lower(task.state_shapes, task.batch_shapes, np.uint32(0), task.schedule)
 
 
 def _compiled(config: Config, accelerator: Accelerator, devices: int, hlo: Path | None, **sizes: int) -> dict[str, Any]:
     mesh = Mesh(np.reshape(gpu_compiler.absent_gpus(accelerator, devices), mesh_shape(config, devices)), AXES, AUTO)
     task = NextConceptTask(config, mesh, preferred_placement(config, mesh, "gpu"), **sizes)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        program = gpu_compiler.compiled(task.train_step.lower(task.state_shapes, task.batch_shapes, np.uint32(0)))
+        program = gpu_compiler.compiled(
+            task.train_step.lower(task.state_shapes, task.batch_shapes, np.uint32(0), task.schedule)
+        )
     text, allotted = str(program.as_text()), program.memory_analysis()
     assert allotted
     if hlo:

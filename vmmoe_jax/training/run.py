@@ -31,7 +31,7 @@ FACTS, SCORE = "facts/metadata", "metrics/metrics"  # a checkpoint's JSON, where
 STUDY_RECORD, STUDY_FORMAT = "study.json", 2
 
 _INTERVALS = ("train.log_every", "train.validate_every", "train.checkpoint_every", "train.checkpoint_minutes")
-_MAY_CHANGE = ("mesh.", "train.accumulate", "train.remat", *_INTERVALS)
+_MAY_CHANGE = ("mesh.", "train.accumulate", "train.remat", "train.precision", *_INTERVALS)
 _OPTIONAL = ("model.reranker", "model.endings", "model.extra_heads")  # which `--init` may add or leave out
 
 

@@ -26,7 +26,7 @@ from vmmoe_jax.model.network import Network
 from vmmoe_jax.registry import HEADS, LOSSES
 from vmmoe_jax.training.batches import batch_shapes
 from vmmoe_jax.training.hardware import product_type
-from vmmoe_jax.training.optimizers import learning_rate, optimizer_for
+from vmmoe_jax.training.optimizers import Schedule, optimizer_for
 from vmmoe_jax.training.sharding import ROWS, shard_like, weight_shapes
 
 _OWN_PREDICTION_STEPS = 4  # of the flow: scheduled sampling needs only a rough sample
@@ -114,7 +114,7 @@ class Task:
     def __init__(self, config: Any, model_def: ModelDef, loss: LossFunction, batch_shapes: Any) -> None:
         self.config, self.model_def, self.loss, self.batch_shapes = config, model_def, loss, batch_shapes
         self.mesh = jax.tree.leaves(batch_shapes)[0].sharding.mesh
-        self.optimizer = optimizer_for(config, model_def)
+        self.schedule = Schedule.of(config.train)
         weights = weight_shapes(model_def, self.mesh)
         self.state_shapes = shard_like(jax.eval_shape(self._new_state, weights, 0), weights, self.mesh)
 
@@ -130,14 +130,14 @@ class Task:
             step = cpu_matmul.with_cpu_products(step, bf16=product_type(self.config.train, platform) == "bfloat16")
         return jax.jit(step, compiler_options=_COMPILER_OPTIONS.get(platform), **options)
 
-    def _train_step(self, state: TrainState, batch: Any, seed: Array) -> tuple[TrainState, Metrics]:
+    def _train_step(self, state: TrainState, batch: Any, seed: Array, schedule: Schedule) -> tuple[TrainState, Metrics]:
         gradients, metrics, variables = self.gradients(state.weights, batch, prng.key(seed, state.step))
         parameters = self._parameters(state.weights)
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, parameters)
+        update = optimizer_for(self.config, self.model_def, schedule).update
+        updates, optimizer = update(gradients, state.optimizer, parameters)
         weights = variables | optax.apply_updates(parameters, updates)
 
-        rate = learning_rate(self.config.train)(state.step)
-        metrics |= averages(1, gradient_norm=optax.tree.norm(gradients), learning_rate=jnp.asarray(rate))
+        metrics |= averages(1, gradient_norm=optax.tree.norm(gradients), learning_rate=schedule(state.step))
         longest_window = jnp.maximum(state.longest_window, batch.longest_window)
         return TrainState(state.step + 1, weights, optimizer, longest_window), metrics
 
@@ -195,7 +195,7 @@ class Task:
         return self._new_state(weights, longest_window)
 
     def _new_state(self, weights: Weights, longest_window: int) -> TrainState:
-        optimizer = self.optimizer.init(self._parameters(weights))
+        optimizer = optimizer_for(self.config, self.model_def, self.schedule).init(self._parameters(weights))
         return TrainState(jnp.int32(0), weights, optimizer, jnp.int32(longest_window))
 
     def _parameters(self, weights: Weights) -> Weights:

@@ -74,3 +74,15 @@ def test_the_triton_kernels_add_up_many_blocks_and_turns():
         return jax.jit(jax.grad(loss, (0, 1)))(x, ExpertWeights(up, down))
 
     assert_trees_close(gradients(functools.partial(local_experts, kernel="triton")), gradients(reference_experts))
+
+
+def test_few_concepts_and_large_experts_equal_the_reference_however_they_are_routed():
+    x, gates, weights = normal(12, 128), normal(12, 2), ExpertWeights(normal(8, 128, 256), normal(8, 128, 128))
+
+    def both_passes(experts):
+        return jax.jit(jax.value_and_grad(lambda x, w, chosen: (experts(x, chosen, gates, w) * x).sum(), (0, 1)))
+
+    fast, reference = both_passes(functools.partial(local_experts, kernel="looped")), both_passes(reference_experts)
+    assert "cond" in str(fast.trace(x, weights, np.zeros((12, 2), int)).jaxpr)
+    for chosen in (np.arange(24) % 8, np.arange(24) % 2 + 6, np.arange(24) % 11 - 1, np.arange(24) // 7):
+        assert_trees_close(fast(x, weights, chosen.reshape(12, 2)), reference(x, weights, chosen.reshape(12, 2)))

@@ -48,9 +48,9 @@ def test_a_repeat_of_the_target_is_no_negative():
     assert gradients_and_terms(rows._replace(negative_hash=repeats))[1]["rank_loss"] == 0
 
 
-def test_bfloat16_gives_nearly_the_float32_loss_and_float32_gradients():
+def test_bfloat16_activations_give_nearly_the_float32_loss_and_float32_gradients():
     rows = batch([[A, B], [C, D]], length=14)
-    gradients, metrics = gradients_and_terms(rows, "train.precision=bfloat16")
+    gradients, metrics = gradients_and_terms(rows, "train.precision=bfloat16", "mesh.matmul=batched")
     exact = gradients_and_terms(rows)[1]["loss"]
     assert metrics["loss"] != exact and metrics["loss"] == pytest.approx(float(exact), rel=0.03)
     assert {str(gradient.dtype) for gradient in gradients.values()} == {"float32"}

@@ -43,7 +43,7 @@ def test_a_mesh_that_cannot_work_is_refused(vmmoe, words, cause):
 def test_the_memory_estimate_is_near_what_the_compiler_allots():
     config = load_config("cpu", ["model.layers=1", "train.rows=32", "mesh.fsdp=2"])
     task = task_on(config, (4, 2, 1), vector_width=64, domains=1)
-    compiled = task.train_step.lower(task.state_shapes, task.batch_shapes, 0).compile().memory_analysis()
+    compiled = task.train_step.lower(task.state_shapes, task.batch_shapes, 0, task.schedule).compile().memory_analysis()
     allotted = compiled.argument_size_in_bytes + compiled.temp_size_in_bytes
     assert 0.8 < sum(memory_per_device(task).values()) / allotted < 2
 

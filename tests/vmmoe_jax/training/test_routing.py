@@ -41,7 +41,7 @@ def trained(data, settings, spoil=lambda weights: {}):
     given = normaliser_weights(data.statistics, config.model)
     state, history = task.init(given | spoil(model_def.shapes), 0, 0), []
     for step in range(config.train.steps):
-        state, metrics = task.train_step(state, batches.at(step), 0)
+        state, metrics = task.train_step(state, batches.at(step), 0, task.schedule)
         history.append(computed(jax.device_get(metrics)))
     return model_def, state.weights, history
 

@@ -61,7 +61,7 @@ def test_expert_weights_and_their_moments_are_split_and_never_gathered_over_the_
     state, name = task.state_shapes, "blocks.0.moe.experts.up"
     for leaf in (state.weights[name], *(optax.tree.get(state.optimizer, moment)[name] for moment in ("mu", "nu"))):
         assert (leaf.shape, leaf.sharding.shard_shape(leaf.shape)) == ((8, 16, 44), (2, 8, 44))
-    program = task.train_step.lower(state, task.batch_shapes, 0).compile().as_text()
+    program = task.train_step.lower(state, task.batch_shapes, 0, task.schedule).compile().as_text()
     experts_at_once = {int(count) for count in re.findall(r"f32\[(\d+),(?:16,44|8,44|22,16|11,16)\]", program)}
     assert max(experts_at_once) == 2
 

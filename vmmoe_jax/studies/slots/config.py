@@ -12,6 +12,7 @@ _TRAIN = {
     "train.steps": 4000,
     "train.seed": 0,
     "train.rows": 32,
+    "train.precision": "float32",
     "train.learning_rate": 5e-3,
     "train.warmup": 0.05,
     "train.weight_decay": 0.01,
