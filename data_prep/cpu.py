@@ -82,11 +82,12 @@ def _attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """PyTorch's softmax is only vectorised along long rows, so it gets the keys as its first axis."""
-    scores = (key.contiguous() @ query.contiguous().mT).mul_(scaling)  # [batch, heads, keys, queries]
+    query, key = query.contiguous().float(), key.contiguous().float()  # scores can be large, yet close together
+    scores = (key @ query.mT).mul_(scaling)  # [batch, heads, keys, queries]
     for bias in (position_bias, mask):
         if bias is not None:
-            scores += bias.mT.contiguous()
-    weights = scores.movedim(2, 0).softmax(0).movedim(0, 3)  # [batch, heads, queries, keys]
+            scores += bias.mT.contiguous().float()
+    weights = scores.movedim(2, 0).softmax(0).to(value.dtype).movedim(0, 3)  # [batch, heads, queries, keys]
     return (weights @ value).transpose(1, 2).contiguous(), None
 
 

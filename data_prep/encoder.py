@@ -79,7 +79,7 @@ class SentenceEncoder(SentenceTokenizer):
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.gpus = torch.cuda.device_count() if self._device.type == "cuda" else 0
         model.to(self._device)
-        self.uses_bfloat16 = _has_bfloat16(self._device) and not self._is_static
+        self.uses_bfloat16 = _has_bfloat16(self._device) and not self._is_static and _bears_bfloat16(model)
         if self._device.type == "cpu" and not self._is_static:
             cpu.speed_up(model.transformers_model, torch.bfloat16 if self.uses_bfloat16 else torch.float32)
         if self.uses_bfloat16:
@@ -88,7 +88,7 @@ class SentenceEncoder(SentenceTokenizer):
         probe = self._tokenize(["A probe."])
         try:
             width = self._embed(probe, [0]).shape[1]
-        except RuntimeError:
+        except RuntimeError:  # from a packed weight, or else it comes again
             cpu.unpack(model)
             width = self._embed(probe, [0]).shape[1]
         self.space = replace(self.space, revision=revision, width=width)
@@ -168,6 +168,11 @@ def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def _bears_bfloat16(model: SentenceTransformer) -> bool:
+    """Not T5. A few tokens take huge activations, and rounding tips which: t5-base then falls to a cosine of 0.94."""
+    return "t5" not in model.transformers_model.config.model_type
 
 
 def _revision(model: SentenceTransformer, prompt: str | None) -> str:

@@ -35,6 +35,14 @@ def test_a_quick_network_gives_the_librarys_states(kind, dtype):
     torch.testing.assert_close(network(TOKENS[:1])[0], expected[:1], **close)
 
 
+def test_attention_in_bfloat16_keeps_the_differences_between_large_scores():
+    query, key, value = torch.randn(3, 1, 2, 9, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    key += 30
+    expected = torch.nn.functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), scale=0.5)
+    found, _ = cpu._attention(None, query, key, value, None, scaling=0.5)
+    torch.testing.assert_close(found.float(), expected.transpose(1, 2), atol=0.02, rtol=0)
+
+
 @pytest.fixture
 def two_threads():
     before = torch.get_num_threads()

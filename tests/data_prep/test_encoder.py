@@ -75,13 +75,14 @@ def test_so_is_the_real_gtr():
     assert_is_the_raw_mean(DEFAULT_ENCODER)
 
 
-def test_minilm_gives_what_its_own_encode_gives(monkeypatch):
+def test_minilm_gives_what_its_own_encode_gives_and_nearly_that_in_bfloat16(monkeypatch):
     encoder = load_encoder("all-MiniLM-L6-v2")
     exact = reference(SMALL_ENCODER, local_files_only=True).encode(TEXTS)
     np.testing.assert_allclose(encoder.encode(TEXTS), exact, atol=1e-5)
     assert (encoder.space.encoder, encoder.space.max_tokens, encoder.space.normalized) == (SMALL_ENCODER, 256, True)
     monkeypatch.setattr(encoders, "_has_bfloat16", lambda device: True)
-    assert (encoder_for(encoder.space).encode(TEXTS) * exact).sum(axis=1).min() > 0.999
+    rounded = encoder_for(encoder.space).encode(TEXTS)
+    assert (rounded * exact).sum(axis=1).min() > 0.999 and np.abs(rounded - exact).max() > 1e-4
 
 
 @pytest.mark.parametrize("kind", ["mean without the prompt", "last token", "static"])
@@ -132,12 +133,9 @@ def test_batches_hold_similar_lengths_within_a_token_budget():
     assert list(batches_by_length(np.array([2, 50, 3, 10, 9, 2]), 20)) == [[1], [3, 4], [2, 0, 5]]
 
 
-def test_bfloat16_gives_nearly_the_same_vectors_in_the_same_space(gtr, monkeypatch):
-    exact = load_encoder(gtr)
+def test_t5_stays_in_float32_on_a_machine_with_bfloat16(gtr, monkeypatch):
     monkeypatch.setattr(encoders, "_has_bfloat16", lambda device: True)
-    rounded = load_encoder(gtr)
-    assert rounded.space == exact.space
-    assert 0 < np.abs(rounded.encode(TEXTS) - exact.encode(TEXTS)).max() < 0.05
+    assert_is_the_raw_mean(gtr)
 
 
 def test_an_overlong_text_is_counted_in_full_and_refused_until_it_is_split(gtr):
