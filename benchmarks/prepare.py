@@ -117,7 +117,7 @@ if __name__ == "__main__":
     add("encoder")
     add("--words", type=int, default=25_000, help="in each round (default: 25000)")
     add("--rounds", type=int, default=3, help="after one to warm up (default: 3)")
-    add("--batch-sizes", type=int, nargs="*", default=[32, 128], help="of the peer in bf16 (default: 32 128)")
+    add("--batch-sizes", type=int, nargs="*", default=[16, 32, 64], help="of the peer in bf16 (default: 16 32 64)")
     options = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as scratch:
         print(compare(options.pop("source"), options.pop("encoder"), Path(scratch), **options))

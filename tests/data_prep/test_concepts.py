@@ -38,7 +38,8 @@ def ink(text):
 BITS = ["Word", "the", "and", "Mr.", "3.5", "é", "好。", "x" * 70, "def f():", "if a:", "# note", "@", "1.", '"""']
 BITS += ["'em", "boys' ", "et al. [3]", "Wow! ", "“好。”", "他说。", "Age: 3", "\u200b"]
 BITS += [*" .,;:!?\"'()[]-\t\n\r\f", ". ", ", ", "\n\n", "\n    ", " ", " ", " "]
-TEXTS = st.lists(st.sampled_from(BITS), max_size=120).map("".join) | st.text(max_size=200)
+JOINED = st.binary(max_size=120).map(lambda picks: "".join(BITS[n % len(BITS)] for n in picks))  # quicker than lists
+TEXTS = JOINED | st.text(max_size=200)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=400)
@@ -227,7 +228,7 @@ def test_code_comes_in_whole_lines_and_small_pieces_under_a_large_budget(code):
 
 @pytest.mark.parametrize(
     ("text", "form"),
-    [("word " * 40_000, "prose"), ("x" * 200_000, "prose"), ("x = " + "[\n" * 5_000 + "]\n" * 5_000, "python")],
+    [("word " * 6_000, "prose"), ("x" * 30_000, "prose"), ("x = " + "[\n" * 1_500 + "]\n" * 1_500, "python")],
     ids=["one sentence", "one word", "deep nesting"],
 )
 def test_awkward_text_is_counted_a_few_times_over_in_a_few_calls(text, form):

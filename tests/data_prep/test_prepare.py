@@ -40,6 +40,7 @@ class Counting(HashEncoder):
 def small_shards(monkeypatch):
     monkeypatch.setattr(chunks, "SMALLEST", 2000)
     monkeypatch.setattr(embedding, "BATCH", 32)
+    monkeypatch.setattr("os.fsync", lambda _: None)  # no test cuts the power
 
 
 def source(name, count=40):
