@@ -32,10 +32,14 @@ class ExactIndex:
 
     def __init__(self, reader: ConceptReader) -> None:
         index: Any = faiss.index_factory(reader.space.width, "SQfp16", faiss.METRIC_INNER_PRODUCT)
-        index.codes.resize(reader.concepts * index.code_size)  # reserves the memory, where growing would double it
-        index.reset()
-        for span in reader.scan():
-            index.add(unit(reader.vectors(*span)))
+        index.codes.resize(reader.concepts * index.code_size)
+        codes = faiss.rev_swig_ptr(index.codes.data(), index.codes.size()).reshape(reader.concepts, -1)
+        for start, length in reader.scan():
+            vectors = reader.vectors(start, length)  # in float16, as the codes are
+            lengths = np.linalg.norm(vectors[::64].astype(np.float32), axis=1)  # imported ones may be only near 1
+            is_unit = reader.space.normalized and np.allclose(lengths, 1, atol=5e-4)
+            codes[start : start + length] = vectors.view(np.uint8) if is_unit else index.sa_encode(unit(vectors))
+        index.ntotal = reader.concepts
         self._index = index
         self._training = np.packbits(reader.in_training(0, reader.concepts), bitorder="little")
 

@@ -184,11 +184,12 @@ def inspect(path: PathLike) -> Result:
 
 def search(data: Data, query: str, *, k: int = 10, encoder: str | None = None) -> Result:
     from data_prep.search import check_query, nearest_concepts
-    from vmmoe_jax.inference.encoders import encoder_for
+    from vmmoe_jax.inference.encoders import encoder_for, light_encoder
 
     check_query(query, k)
     dataset = _dataset(data)
-    return {"query": query, "concepts": nearest_concepts(dataset, encoder_for(dataset.space, encoder), query, k)}
+    chosen = light_encoder(dataset.space, encoder) or encoder_for(dataset.space, encoder)
+    return {"query": query, "concepts": nearest_concepts(dataset, chosen, query, k)}
 
 
 def plan(

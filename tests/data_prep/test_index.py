@@ -2,6 +2,7 @@ import errno
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import faiss
 import numpy as np
@@ -29,6 +30,17 @@ def small_limits():
         patch.setattr(ivf, "HELD_BYTES", 400 * (8 + 1))  # a block's ids and codes
         yield
     faiss.omp_set_num_threads(threads)
+
+
+@pytest.mark.parametrize("length", [1, 1.008])
+def test_an_exact_index_gives_true_cosines_however_near_to_unit_length_the_vectors_are(length):
+    vectors = (length * index.unit(VECTORS)).astype(np.float16)
+    reader = SimpleNamespace(space=SimpleNamespace(width=8, normalized=True), concepts=len(vectors))
+    reader.scan, reader.vectors = lambda: [(0, 1000), (1000, 500)], lambda start, count: vectors[start : start + count]
+    reader.in_training = lambda start, count: np.ones(count, bool)
+    _, cosines = index.ExactIndex(reader).search(VECTORS[::50], 5, training_only=False)
+    true = index.unit(VECTORS[::50]) @ index.unit(VECTORS).T
+    np.testing.assert_allclose(cosines, -np.sort(-true)[:, :5], atol=1e-3)
 
 
 def found(data, **options):

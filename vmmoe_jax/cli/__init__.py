@@ -4,6 +4,7 @@ Each command has a module with `add_arguments(parser)` and `render(result)`, who
 """
 
 import argparse
+import gc
 import importlib
 import json
 import logging
@@ -90,6 +91,7 @@ def set_up_process(command: str, shared_run: Path | None = None) -> None:
     for library in ("absl", "asyncio"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_abandoned
+    gc.set_threshold(100_000, 20, 100)  # imports and tracing make many objects, and a full collection walks them all
     # Only one process of a job writes this cache, so it must lie where every host, and a new pod, can read it.
     # It holds code, so it lies beside the run: a run that somebody hands over is data alone.
     compiled = f"{local_path(shared_run).resolve()}.compiled" if shared_run else user_cache() / "compiled"

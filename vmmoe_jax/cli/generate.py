@@ -4,9 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vmmoe_jax import api
+from data_prep.files import local_path
 from vmmoe_jax.cli.options import add_decoder_arguments, add_sampling_arguments
 from vmmoe_jax.cli.text import printable
+
+_FEW_STEPS = 256  # fewer do not repay optimised programs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(model: Path, data: Path | None, encoder: str | None, **options: Any) -> dict[str, Any]:
-    return api.load(model, data=data, encoder=encoder).continue_text(**options)
+    from data_prep.dataset import Dataset
+    from vmmoe_jax.inference.model import Model
+
+    dataset, brief = None if data is None else Dataset(local_path(data)), options["steps"] < _FEW_STEPS
+    return Model(local_path(model), data=dataset, encoder=encoder, brief=brief).continue_text(**options)
 
 
 def render(result: dict[str, Any]) -> str:

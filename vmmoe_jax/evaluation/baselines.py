@@ -1,18 +1,34 @@
 """The predictors that a model has to beat, each at its best setting for each metric."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float, Float32, Int
 
 from data_prep.dataset import Dataset
 from data_prep.statistics import Statistics
 from vmmoe_jax import metrics
+from vmmoe_jax.evaluation.early_exit import EarlyExitRanker
+from vmmoe_jax.evaluation.memory import release_freed_memory
 from vmmoe_jax.evaluation.pool import Pool, rows_with_target
-from vmmoe_jax.evaluation.ranking import CLOSENESS_METRICS, METRICS, Figures, Scorer, closeness, ranking
+from vmmoe_jax.evaluation.ranking import (
+    CLOSENESS_METRICS,
+    METRICS,
+    RECALLS,
+    Figures,
+    Scorer,
+    blocks,
+    closeness,
+    negatives_at,
+    ranking,
+    recalls,
+    require_finite,
+)
+from vmmoe_jax.inference.products import products_with, rough_gram
 from vmmoe_jax.registry import BASELINES
 
 TUNING_POSITIONS = 3_000
@@ -22,7 +38,7 @@ SHRINKAGES = (None, 0.1, 0.5)
 FEATURE_DECAYS = (0.0, 0.5, 0.9)  # a decay of zero is the last concept
 SAMPLE_CONCEPTS = 150_000
 WINDOW = 256
-CONCEPTS_AT_ONCE = 8_192
+CONCEPTS_AT_ONCE = 4_096 - WINDOW  # and up to a window more
 
 Vectors: TypeAlias = Float32[np.ndarray, "n width"]
 Setting: TypeAlias = Mapping[str, Any]  # an entry of a baseline's grid, and the whitening's `shrinkage`
@@ -43,7 +59,8 @@ class Contexts:
 
     def __init__(self, pool: Pool, rows: Int[np.ndarray, " n"]) -> None:
         self.vectors, self.lengths, self.rows = pool.vectors, pool.lengths, rows
-        self.moving_average = cache(lambda decay: moving_average(pool.vectors, pool.lengths, decay)[rows])
+        keep = cache if len(rows) <= TUNING_POSITIONS else lambda function: function  # only tuning asks again
+        self.moving_average = keep(lambda decay: moving_average(pool.vectors, pool.lengths, decay)[rows])
 
 
 class Baseline(Protocol):
@@ -84,12 +101,18 @@ class Ridge:
 
     def __init__(self, training: TrainingSplit) -> None:
         moments, targets = training.moments, training.moments.targets
-        whitening = cache(lambda shrink: np.eye(len(targets.mean)) if shrink is None else targets.whitening(shrink))
-        self._fit = cache(lambda shrinkage, penalty: moments.ridge(whitening(shrinkage), penalty))
+
+        @cache
+        def fits(shrinkage: float | None) -> dict[float, tuple[np.ndarray, np.ndarray]]:
+            whitening = np.eye(len(targets.mean)) if shrinkage is None else targets.whitening(shrinkage)
+            return dict(zip(penalties, moments.ridge(whitening, penalties), strict=True))
+
+        penalties, self._fits = [setting["penalty"] for setting in self.grid], fits
 
     def predict(self, contexts: Contexts, setting: Setting) -> Vectors:
-        weights, bias = self._fit(setting["shrinkage"], setting["penalty"])
-        return np.hstack([contexts.moving_average(decay) for decay in FEATURE_DECAYS]) @ weights + bias
+        weights, bias = self._fits(setting["shrinkage"])[setting["penalty"]]
+        parts = zip(FEATURE_DECAYS, np.split(weights, len(FEATURE_DECAYS)), strict=True)
+        return sum((products_with(own.T)(contexts.moving_average(decay)) for decay, own in parts), bias)
 
 
 class Baselines:
@@ -102,52 +125,73 @@ class Baselines:
 
     def tune(self, validation: Pool, rng: np.random.Generator) -> Choices:
         """The best settings for a sample of the pool's positions, ranked against all of its candidates."""
-        trial = self._trial(validation, np.sort(rng.permutation(validation.positions)[:TUNING_POSITIONS]))
-
-        def best(name: str, metric: str) -> Setting:
-            shrinkages = [None] if getattr(self._fitted[name], "constant", False) else SHRINKAGES
-            settings = ({"shrinkage": shrinkage, **own} for shrinkage in shrinkages for own in self._fitted[name].grid)
-            return max(settings, key=lambda setting: trial(name, setting, metric).mean())
-
-        return {name: {metric: best(name, metric) for metric in METRICS} for name in self._fitted}
+        rows, choices = np.sort(rng.permutation(validation.positions)[:TUNING_POSITIONS]), Choices()
+        trial = _Trial(validation, rows, self._statistics)
+        for name, baseline in self._fitted.items():
+            shrinkages = [None] if getattr(baseline, "constant", False) else SHRINKAGES
+            settings = [{"shrinkage": shrinkage, **own} for shrinkage in shrinkages for own in baseline.grid]
+            tried = [trial.figures(name, baseline, setting, METRICS, exact=False) for setting in settings]
+            choices[name] = {m: settings[np.argmax([figures[m].mean() for figures in tried])] for m in METRICS}
+        return choices
 
     def measure(self, pool: Pool, choices: Choices) -> dict[str, Figures]:
-        trial = self._trial(pool, pool.positions)
-        return {name: {m: trial(name, setting, m) for m, setting in chosen.items()} for name, chosen in choices.items()}
+        trial, results = _Trial(pool, pool.positions, self._statistics), {}
+        for name, chosen in choices.items():
+            found: Figures = {}
+            for metric, setting in chosen.items():
+                if metric not in found:
+                    served = [other for other in chosen if chosen[other] is setting]
+                    found |= trial.figures(name, self._fitted[name], setting, served, exact=True)
+            results[name] = found
+        return results
 
-    def _trial(self, pool: Pool, rows: Int[np.ndarray, " n"]) -> Callable[[str, Setting, str], np.ndarray]:
-        """Gives a setting's figures for a metric at `rows`. Costly steps run when first needed, and only then."""
-        contexts, known = Contexts(pool, rows), dict[tuple[str, str], Figures]()
-        scorer = cache(lambda shrinkage: cosine_scorer(pool.candidates, self._statistics, shrinkage))
 
-        def figures(name: str, setting: Setting, metric: str) -> np.ndarray:
-            found, baseline = known.setdefault((name, repr(setting)), {}), self._fitted[name]
-            if metric not in found:
-                predictions, who = baseline.predict(contexts, setting), f"the baseline '{name}'"
-                if metric in CLOSENESS_METRICS:
-                    found |= closeness(pool, rows, predictions, who=who)
-                else:
-                    score = scorer(setting["shrinkage"])
-                    score = _constant(score) if getattr(baseline, "constant", False) else score
-                    found |= ranking(pool, rows, predictions, score, who=who)
-            return found[metric]
+class _Trial:
+    """Some of a pool's positions, and what all settings that are tried on them share."""
 
-        return figures
+    def __init__(self, pool: Pool, rows: Int[np.ndarray, " n"], statistics: Statistics) -> None:
+        release_freed_memory()
+        self._pool, self._contexts = pool, Contexts(pool, rows)
+        self._negatives = np.vstack([np.packbits(negatives_at(pool, rows[block]), 1) for block in blocks(len(rows))])
+
+        @cache
+        def ranker(shrinkage: float | None) -> tuple[Callable[[Vectors], Vectors], EarlyExitRanker]:
+            whiten = _whitener(statistics, shrinkage)
+            return whiten, EarlyExitRanker(metrics.unit(whiten(pool.candidates)))
+
+        self._ranker = ranker
+
+    def figures(
+        self, name: str, baseline: Baseline, setting: Setting, wanted: Sequence[str], *, exact: bool
+    ) -> Figures:
+        """Unless `exact`, a rank that no recall counts has an estimate for its reciprocal."""
+        pool, rows, who = self._pool, self._contexts.rows, f"the baseline '{name}'"
+        predictions = baseline.predict(self._contexts, setting)
+        require_finite(predictions, f"{who} predicted a vector")
+        found = {} if set(wanted).isdisjoint(CLOSENESS_METRICS) else closeness(pool, rows, predictions, who=who)
+        if getattr(baseline, "constant", False):  # one row of scores serves
+            scores = pool.directions @ predictions[0]
+            found |= ranking(pool, rows, rows, lambda some: np.broadcast_to(scores, (len(some), len(scores))), who=who)
+        elif depth := len(pool.first_rows) if exact and "mrr" in wanted else max(RECALLS.get(m, 0) for m in wanted):
+            whiten, ranker = self._ranker(setting["shrinkage"])
+            targets = pool.candidate[rows + 1]
+            found["mrr"], ranks = ranker.reciprocal_ranks(whiten(predictions), targets, self._negatives, depth)
+            found |= recalls(ranks)
+        return {metric: found[metric] for metric in wanted}
 
 
 def cosine_scorer(candidates: np.ndarray, statistics: Statistics, shrinkage: float | None) -> Scorer:
     """Orders candidates by their cosine to a raw prediction, after both are centred and whitened if asked."""
+    whiten = _whitener(statistics, shrinkage)
+    score = products_with(metrics.unit(whiten(candidates)), rough=True)
+    return lambda predictions: score(whiten(predictions))
+
+
+def _whitener(statistics: Statistics, shrinkage: float | None) -> Callable[[Vectors], Vectors]:
     if shrinkage is None:
-        keys = metrics.unit(candidates)
-        return lambda predictions: predictions @ keys.T
-    mean, whitening = statistics.mean.astype(np.float32), statistics.whitening(shrinkage).astype(np.float32)
-    keys = metrics.unit((candidates - mean) @ whitening)
-    return lambda predictions: (predictions - mean) @ whitening @ keys.T
-
-
-def _constant(scorer: Scorer) -> Scorer:
-    """For queries that are all the same, one row of scores serves."""
-    return lambda queries: np.repeat(scorer(queries[:1]), len(queries), axis=0)
+        return lambda vectors: np.asarray(vectors, np.float32)
+    mean, multiply = statistics.mean.astype(np.float32), products_with(statistics.whitening(shrinkage).T)
+    return lambda vectors: multiply(vectors - mean)
 
 
 def moving_average(
@@ -175,18 +219,20 @@ class Moments:
     targets: Statistics
 
     def ridge(
-        self, whitening: Float[np.ndarray, "width width"], penalty: float
-    ) -> tuple[Float32[np.ndarray, "features width"], Float32[np.ndarray, " width"]]:
-        """Weights and bias for raw vectors, from a fit to whitened ones.
+        self, whitening: Float[np.ndarray, "width width"], penalties: Iterable[float]
+    ) -> Iterable[tuple[Float32[np.ndarray, "features width"], Float32[np.ndarray, " width"]]]:
+        """For each penalty, weights and bias for raw vectors, from a fit to whitened ones.
 
         The penalty is in units of a whitened feature's mean variance, so one grid suits every encoder.
         """
         # Penalising the weights of whitened features equals penalising the raw weights by this metric.
-        product, blocks = whitening.astype(np.float64) @ whitening.T, np.eye(len(FEATURE_DECAYS))
-        variance = np.vdot(self.covariance, np.kron(blocks, product)) / len(self.covariance)
-        metric = np.kron(blocks, np.linalg.inv(product))
-        weights = np.linalg.solve(self.covariance + penalty * max(variance, 1e-12) * metric, self.cross_covariance)
-        return weights.astype(np.float32), (self.targets.mean - self.feature_mean @ weights).astype(np.float32)
+        product, count = whitening.astype(np.float64) @ whitening.T, len(FEATURE_DECAYS)
+        variance = np.vdot(self.covariance, scipy.linalg.block_diag(*[product] * count)) / len(self.covariance)
+        metric = scipy.linalg.block_diag(*[max(variance, 1e-12) * np.linalg.inv(product)] * count)
+        for penalty in penalties:
+            factor = scipy.linalg.cho_factor((self.covariance + penalty * metric).T, overwrite_a=True)
+            weights = scipy.linalg.cho_solve(factor, self.cross_covariance, check_finite=False)
+            yield weights.astype(np.float32), (self.targets.mean - self.feature_mean @ weights).astype(np.float32)
 
 
 def sample_moments(
@@ -207,7 +253,7 @@ def sample_moments(
         averages = [moving_average(vectors, lengths[chunk], decay)[rows] for decay in FEATURE_DECAYS]
         joint = np.hstack([*averages, vectors[rows + 1]])
         sums += joint.sum(0, dtype=np.float64)
-        products += joint.T @ joint
+        products += rough_gram(joint)
     count = (lengths - 1).sum()
     mean = sums / count
     covariance = products / count - np.outer(mean, mean)

@@ -1,8 +1,11 @@
 """The `generation` part of an evaluation: the closed loop, samples against the mean, and the way to an ending."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +16,8 @@ from jaxtyping import Float, Float32
 from data_prep.splits import Split
 from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.judge import CRITERIA, Judge, prompts_for
-from vmmoe_jax.evaluation.middles import OPENINGS, STATES, MarkovBridge, Middles, Spans
+from vmmoe_jax.evaluation.memory import release_freed_memory
+from vmmoe_jax.evaluation.middles import OPENINGS, Fitted, Middles, Spans
 from vmmoe_jax.evaluation.pool import Pool, domain_rng
 from vmmoe_jax.evaluation.report.tables import MODES
 from vmmoe_jax.evaluation.rollouts import OPENING, Rollouts, Snap, Steps
@@ -21,6 +25,7 @@ from vmmoe_jax.evaluation.sample import CONTEXT_CONCEPTS
 from vmmoe_jax.evaluation.text_scores import RoundTrip
 from vmmoe_jax.inference.model import Model
 from vmmoe_jax.inference.options import Sampling
+from vmmoe_jax.inference.products import products_with
 from vmmoe_jax.metrics import cosine, unit
 
 log = logging.getLogger(__name__)
@@ -42,13 +47,25 @@ class GenerationEvaluator:
     judge_samples: int = 0  # for each line of a domain's table
 
     def run(self, models: Mapping[str, Model]) -> dict[str, Any]:
-        domains = {
-            name: figures for name in self.held_out.dataset.domains if (figures := self._of_domain(models, name))
-        }
+        return self._record(self._of_domain(models, name) for name in self.held_out.dataset.domains)
+
+    @contextmanager
+    def started(self, models: Mapping[str, Model]) -> Iterator[Callable[[], dict[str, Any]]]:
+        """`run` on a thread, beside the caller's work. Gives a function that waits for its result."""
+        thread = ThreadPoolExecutor(1)
+        try:
+            figures = thread.map(functools.partial(self._of_domain, models), self.held_out.dataset.domains)
+            yield functools.partial(self._record, figures)
+        finally:
+            thread.shutdown(cancel_futures=True)
+
+    def _record(self, by_domain: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
+        named = zip(self.held_out.dataset.domains, by_domain, strict=True)
+        domains = {name: figures for name, figures in named if figures}
         return {"sampling": dataclasses.asdict(self.sampling), "decoded": bool(self.decoder), "domains": domains}
 
     def _of_domain(self, models: Mapping[str, Model], domain: str) -> dict[str, Any] | None:
-        seed, most = 0, _SPANS * self.rollouts  # the same openings, whatever the samples' seed
+        seed = 0  # the same openings, whatever the samples' seed
         pool = next(self.held_out.pools(domain), None)
         training, tuning = (self.held_out.fitting_pool(split, domain) for split in (Split.TRAIN, Split.VALIDATION))
         if not (pool and training and tuning):
@@ -56,11 +73,11 @@ class GenerationEvaluator:
         if not (rollouts := Rollouts(pool, training, self.rollouts, domain_rng(seed, domain, "rollouts"))):
             return None
         log.info("%r: generating from %d openings", domain, len(rollouts))
+        release_freed_memory()
         round_trip = self.decoder or self._retrieval(training)
-        chains, middles = [MarkovBridge(training, states) for states in STATES], []
-        for opening in OPENINGS:
-            spans, tuned = (Spans(part, opening, most, domain_rng(seed, domain, "spans")) for part in (pool, tuning))
-            middles += [Middles(spans, tuned, training, chains)] if spans else []
+        if np.array_equal(pool.lengths, tuning.lengths) and np.array_equal(pool.hashes, tuning.hashes):
+            tuning = pool  # so that what tuning has ranked is not ranked again
+        middles = functools.cache(lambda: self._middles(pool, tuning, training, domain))
         ahead = [
             (part, domain_rng(seed, domain, "draws").permutation(part.positions)[: _POSITIONS * self.rollouts])
             for part in (pool, tuning)
@@ -85,7 +102,9 @@ class GenerationEvaluator:
                 for head, sampling in heads.items()
             }
             if model.config.endings:
-                figures["middles"] = [part.measure(model, tag, np.random.default_rng(seed)) for part in middles]
+                release_freed_memory()
+                scorer = model.scorer(pool.candidates, shortlist=True)
+                figures["middles"] = [one.measure(model, tag, scorer, np.random.default_rng(seed)) for one in middles()]
             return figures
 
         return {
@@ -94,11 +113,19 @@ class GenerationEvaluator:
             "models": {name: of_model(model) for name, model in models.items()},
         }
 
+    def _middles(self, pool: Pool, tuning: Pool, training: Pool, domain: str) -> list[Middles]:
+        @functools.cache
+        def spans(part: Pool, opening: int) -> Spans:
+            return Spans(part, opening, _SPANS * self.rollouts, domain_rng(0, domain, "spans"))
+
+        fitted = Fitted(training)
+        return [Middles(spans(pool, n), spans(tuning, n), fitted) for n in OPENINGS if spans(pool, n)]
+
     def _retrieval(self, training: Pool) -> RoundTrip:
-        keys, ids = unit(training.vectors), training.ids
+        cosines, ids = products_with(unit(training.vectors)), training.ids
 
         def round_trip(vectors: np.ndarray) -> tuple[list[str], np.ndarray]:
-            rows = (vectors @ keys.T).argmax(1)
+            rows = cosines(vectors).argmax(1)
             return self.held_out.training.texts(ids[rows]) if self.judge else [], training.vectors[rows]
 
         return round_trip

@@ -18,6 +18,7 @@ from vmmoe_jax.training.run import Run
 
 MOST_CHECKED = 500_000  # concepts of a domain's split: enough to fill a pool when nine in ten were trained on
 _NO_SPLIT = 255
+HELD_BYTES = 50_000_000  # of a corpus's hashes, which is a million and a half concepts
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class HeldOut:
         corpora: dict[str, Corpus] = {}
         for model in models.values():
             corpora |= model.lineage.corpora([dataset, training, *filter(None, [model.dataset])])
+        corpora = {edition: _read_once(corpus) for edition, corpus in corpora.items()}
         unknown = tuple(name for name, model in models.items() if not corpora.keys() >= set(model.lineage.editions))
 
         checked = _sample(dataset, split)
@@ -84,6 +86,21 @@ class HeldOut:
     def trained_on(self, hashes: UInt64[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         """Whether a model trained on concepts of these texts."""
         return found_in(hashes, (text.concepts for corpus in self.corpora for text in corpus()))
+
+
+def _read_once(corpus: Corpus) -> Corpus:
+    """It is searched three times. One of over `HELD_BYTES` is read again each time."""
+    whole: list[HashedText] = []
+
+    def read() -> Iterator[HashedText]:
+        parts, size = list[HashedText](), 0
+        for part in corpus():
+            size += sum(array.nbytes for array in part)
+            parts = [*parts, part] if size <= HELD_BYTES else []
+            yield part
+        whole[:] = parts
+
+    return lambda: iter(whole) if whole else read()
 
 
 def _copied(text: HashedText, lengths: Int[np.ndarray, " documents"], corpus: Corpus) -> Bool[np.ndarray, " documents"]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import pairwise, starmap
 from operator import attrgetter
 from typing import Any
 
@@ -15,12 +16,15 @@ from data_prep.errors import UserError
 from data_prep.splits import Split
 from vmmoe_jax.evaluation.baselines import Baselines, Choices, TrainingSplit, sample_moments
 from vmmoe_jax.evaluation.held_out import HeldOut
-from vmmoe_jax.evaluation.pool import Pool, domain_rng
+from vmmoe_jax.evaluation.memory import release_freed_memory
+from vmmoe_jax.evaluation.pool import Pool, domain_rng, rows_with_target
 from vmmoe_jax.evaluation.ranking import Figures, closeness, ranking
 from vmmoe_jax.evaluation.sample import Position, positions_at
 from vmmoe_jax.inference.model import Model
 
 log = logging.getLogger(__name__)
+
+CONCEPTS_AT_ONCE = 8_192  # about as many does a model read before they are ranked, since a query may take 10 kB
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def measure_domain(models: Mapping[str, Model], held_out: HeldOut, domain: str, 
     tuned, rng = cache(partial(_tuned_baselines, held_out, domain)), domain_rng(held_out.seed, domain, "sample")
 
     def of_pool(pool: Pool) -> DomainResult:
-        log.info("%r: ranking %d positions among %d texts", domain, len(pool.positions), len(pool.candidates))
+        log.info("%r: ranking %d positions among %d texts", domain, len(pool.positions), len(pool.first_rows))
         lots = rng.random(len(pool.positions))
         drawn = np.argsort(lots)[:samples]
         rows = pool.positions[drawn]
@@ -60,7 +64,7 @@ def measure_domain(models: Mapping[str, Model], held_out: HeldOut, domain: str, 
         (baselines, choices), targets = tuned(), pool.positions + 1
         return DomainResult(
             lengths=pool.lengths,
-            pool_size=len(pool.candidates),
+            pool_size=len(pool.first_rows),
             target_hashes=pool.hashes[targets],
             target_already_read=~np.isin(targets, pool.first_readings),
             models=results,
@@ -92,17 +96,22 @@ def _joined(parts: Sequence[DomainResult]) -> DomainResult:
 
 
 def measure_model(name: str, model: Model, domain: str, pool: Pool, sampled: Int[np.ndarray, " n"]) -> ModelResult:
-    reading = model.read_documents(
-        pool.by_document(pool.vectors),
-        domain=domain if domain in model.domains else None,
-        roles=pool.by_document(pool.roles),
-    )
-    rows, who = pool.positions, f"the model {name!r}"
-    figures = closeness(pool, rows, reading.predictions[rows], who=who)
-    figures |= ranking(pool, rows, reading.queries[rows], model.scorer(pool.candidates, shortlist=True), who=who)
-    return ModelResult(
-        figures, np.asarray(reading.expert_usage), model.config.cluster_of_expert, reading.predictions[sampled]
-    )
+    release_freed_memory()
+    scorer, who = model.scorer(pool.candidates, shortlist=True), f"the model {name!r}"
+    vectors, roles = pool.by_document(pool.vectors), pool.by_document(pool.roles)
+
+    def of_documents(first: int, stop: int) -> tuple[Figures, np.ndarray, np.ndarray]:
+        tag, start = domain if domain in model.domains else None, pool.bounds[first]
+        reading = model.read_documents(vectors[first:stop], domain=tag, roles=roles[first:stop])
+        own = rows_with_target(pool.lengths[first:stop])
+        figures = closeness(pool, start + own, reading.predictions[own], who=who)
+        figures |= ranking(pool, start + own, own, lambda block: scorer(reading.queries[block]), who=who)
+        return figures, np.asarray(reading.expert_usage), reading.predictions
+
+    shares = np.linspace(0, len(pool.vectors), -(-len(pool.vectors) // CONCEPTS_AT_ONCE) + 1)
+    parts = starmap(of_documents, pairwise(np.unique(pool.bounds.searchsorted(shares))))
+    figures, usage, predictions = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    return ModelResult(figures, usage, model.config.cluster_of_expert, predictions[sampled])
 
 
 def _tuned_baselines(held_out: HeldOut, domain: str) -> tuple[Baselines, Choices]:

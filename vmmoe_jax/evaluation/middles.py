@@ -5,20 +5,22 @@ from functools import cache, cached_property
 from itertools import product
 from typing import Any
 
-import faiss
 import numpy as np
+import scipy.sparse
 from jaxtyping import Float, Float32, Int
 
 from data_prep.statistics import Statistics
-from vmmoe_jax import metrics
 from vmmoe_jax.evaluation.baselines import SHRINKAGES, cosine_scorer
 from vmmoe_jax.evaluation.pool import Pool
-from vmmoe_jax.evaluation.ranking import compare, require_finite
+from vmmoe_jax.evaluation.ranking import Scorer, blocks, compare, ranks_among, require_finite
 from vmmoe_jax.inference.model import Model
+from vmmoe_jax.inference.products import products_with
 from vmmoe_jax.metrics import unit
 
 STATES = (64, 512)  # to choose between
 _LEAST_A_STATE = 40  # concepts
+_KMEANS_ROUNDS = 10
+_AT_ONCE = 2048  # concepts
 OPENINGS, MIDDLE = (1, 4), 4  # in concepts
 _DECAYS = (0.5, 0.8)  # of the opening's average
 _REACHES = (0.5, 0.75, 1.0)  # how far along the way to the ending the line is followed
@@ -34,23 +36,45 @@ def bridge(
     span: int,
 ) -> Float[np.ndarray, "n between states"]:
     """`p(x_t = k | x_0 = i, x_T = j) = P^t[i,k] P^(T-t)[k,j] / P^T[i,j]` for `0 < t < T`, where `T` is `span`."""
-    power = [np.linalg.matrix_power(transitions, t) for t in range(span + 1)]
-    paths = np.stack([power[t][first] * power[span - t][:, last].T for t in range(1, span)], axis=1)
-    return paths / power[span][first, last][:, None, None]
+    forward, backward = [transitions[first]], [transitions.T[last]]
+    for _ in range(span - 2):
+        forward.append(forward[-1] @ transitions)
+        backward.append(backward[-1] @ transitions.T)
+    paths = np.stack(forward, axis=1) * np.stack(backward[::-1], axis=1)
+    return paths / paths.sum(-1, keepdims=True)
+
+
+def spherical_kmeans(points: Float32[np.ndarray, "n width"], count: int) -> Float32[np.ndarray, "count width"]:
+    """Lloyd's algorithm on unit vectors. FAISS's takes over twice as long, having no bf16 product."""
+    means = points[np.random.default_rng(0).choice(len(points), count, replace=False)]
+    for _ in range(_KMEANS_ROUNDS):
+        members = _members(_nearest(points, means), count)
+        means = np.where(members.sum(1)[:, None] > 0, unit(members @ points), means)
+    return means
+
+
+def _nearest(
+    points: Float32[np.ndarray, "n width"], means: Float32[np.ndarray, "count width"]
+) -> Int[np.ndarray, " n"]:
+    cosines = products_with(means, rough=True)
+    return np.concatenate([cosines(points[block]).argmax(1) for block in blocks(len(points), _AT_ONCE)])
+
+
+def _members(state: Int[np.ndarray, " n"], count: int) -> scipy.sparse.csc_array:
+    return scipy.sparse.csc_array(
+        (np.ones(len(state), np.float32), state, np.arange(len(state) + 1)), (count, len(state))
+    )
 
 
 class MarkovBridge:
     def __init__(self, training: Pool, states: int) -> None:
         vectors = training.vectors
         count = min(max(len(vectors) // _LEAST_A_STATE, 1), states)
-        self._means = faiss.Kmeans(vectors.shape[1], count, niter=10, spherical=True, min_points_per_centroid=1)
-        self._means.train(unit(vectors))
-        state = self._state(vectors)
-        members = (state == np.arange(count)[:, None]).astype(np.float32)
-        self._centres = members @ vectors / members.sum(1, keepdims=True).clip(min=1)
-        counts = np.full(
-            (count, count), 1 / count
-        )  # one made-up step from each state, so that every ending can be reached
+        self._means = spherical_kmeans(unit(vectors), count)
+        members = _members(state := self._state(vectors), count)
+        self._centres = members @ vectors / members.sum(1)[:, None].clip(min=1)
+        # One made-up step from each state, so that every ending can be reached.
+        counts = np.full((count, count), 1 / count)
         np.add.at(counts, (state[training.positions], state[training.positions + 1]), 1)
         self._transitions = counts / counts.sum(1, keepdims=True)
 
@@ -60,7 +84,7 @@ class MarkovBridge:
         return chances.astype(np.float32) @ self._centres
 
     def _state(self, vectors: np.ndarray) -> Int[np.ndarray, " n"]:
-        return self._means.assign(unit(vectors))[1]
+        return _nearest(unit(vectors), self._means)
 
 
 class Spans:
@@ -80,25 +104,37 @@ class Spans:
         """The given concepts are no negatives. The rest of the middle is."""
         texts, ranks = self.pool.candidate[self.rows], []
         for step, scores in enumerate(scores_by_step):
-            require_finite(scores, "a guess at a middle gave a score")
             negatives = np.ones(scores.shape, bool)
             np.put_along_axis(negatives, texts[:, [*range(self.opening), self.opening + step, -1]], False, axis=1)
-            ranks.append(metrics.rank(scores[np.arange(len(self)), texts[:, self.opening + step]], scores, negatives))
+            ranks.append(
+                ranks_among(scores, texts[:, self.opening + step], negatives, what="a guess at a middle gave a score")
+            )
         return 1 / np.column_stack(ranks)
 
 
+class Fitted:
+    """What the baselines learn from one domain's training pool."""
+
+    def __init__(self, training: Pool) -> None:
+        self.chains = [MarkovBridge(training, states) for states in STATES]
+        vectors = training.vectors
+        statistics = Statistics.of((vectors[block] for block in blocks(len(vectors), _AT_ONCE)), vectors.shape[1])
+        self.scorer: Callable[[Pool, float | None], Scorer] = cache(
+            lambda pool, shrinkage: cosine_scorer(pool.candidates, statistics, shrinkage)
+        )
+
+
 class Middles:
-    """One domain's spans, and the baselines' ranks on them. Those are fitted on `training` and tuned on `tuning`."""
+    """One domain's spans, and the baselines' ranks on them. Those are tuned on `tuning`."""
 
-    def __init__(self, spans: Spans, tuning: Spans, training: Pool, chains: list[MarkovBridge]) -> None:
-        self.spans, self._tuning, self._chains = spans, tuning, chains
-        statistics = Statistics.of([training.vectors], training.vectors.shape[1])
-        self._scorer = cache(lambda pool, shrinkage: cosine_scorer(pool.candidates, statistics, shrinkage))
+    def __init__(self, spans: Spans, tuning: Spans, fitted: Fitted) -> None:
+        self.spans, self._tuning, self._fitted = spans, tuning, fitted
 
-    def measure(self, model: Model, domain: str | None, rng: np.random.Generator) -> dict[str, Any]:
+    def measure(self, model: Model, domain: str | None, scorer: Scorer, rng: np.random.Generator) -> dict[str, Any]:
+        """`scorer` is the model's, for the candidates of the spans' pool."""
         ranks = {
-            "with_ending": self._of_model(model, domain, self.spans.endings),
-            "forward_only": self._of_model(model, domain, None),
+            "with_ending": self._of_model(model, domain, scorer, self.spans.endings),
+            "forward_only": self._of_model(model, domain, scorer, None),
             **self._baselines,
         }
         figures = {name: {"mrr": of_spans.mean(1)} for name, of_spans in ranks.items()}
@@ -111,28 +147,32 @@ class Middles:
             "against": {name: compare(ours, theirs, counts, rng)["mrr"] for name, theirs in figures.items()},
         }
 
-    def _of_model(self, model: Model, domain: str | None, endings: np.ndarray | None) -> Ranks:
+    def _of_model(self, model: Model, domain: str | None, scorer: Scorer, endings: np.ndarray | None) -> Ranks:
         """No true middle concept is fed back. The model reads on from its own expectation of each."""
         roles = self.spans.pool.roles[self.spans.rows[:, :-1]]
         state = model.init_cache(self.spans.opening + MIDDLE, ending=endings, domain=domain, roles=roles)
-        x, queries = self.spans.openings, []
+        # The opening goes in a concept at a time, so that openings of every length share their compiled programs.
+        for place in range(self.spans.opening - 1):
+            state, _ = model.decode_step(state, self.spans.openings[:, place, None])
+        x, queries = self.spans.openings[:, -1:], []
         for _ in range(MIDDLE):
             state, prediction = model.decode_step(state, x)
             x = np.asarray(prediction.expected)
             require_finite(x, "the model predicted a vector")
             queries.append(prediction.queries())
-        return self.spans.reciprocal_ranks(map(model.scorer(self.spans.pool.candidates, shortlist=True), queries))
+        return self.spans.reciprocal_ranks(map(scorer, queries))
 
     @cached_property
     def _baselines(self) -> dict[str, Ranks]:
         return {
             "interpolation": self._best([_interpolation(*setting) for setting in product(_DECAYS, _REACHES)]),
-            "markov_bridge": self._best([_bridged(chain) for chain in self._chains]),
+            "markov_bridge": self._best([_bridged(chain) for chain in self._fitted.chains]),
         }
 
     def _best(self, guesses: list[Guess]) -> Ranks:
+        @cache
         def ranks(spans: Spans, guess: Guess, shrinkage: float | None) -> Ranks:
-            return spans.reciprocal_ranks(map(self._scorer(spans.pool, shrinkage), guess(spans).swapaxes(0, 1)))
+            return spans.reciprocal_ranks(map(self._fitted.scorer(spans.pool, shrinkage), guess(spans).swapaxes(0, 1)))
 
         # One choice after the other, which costs half of trying every pair.
         middling, tuning = guesses[len(guesses) // 2], self._tuning
@@ -143,7 +183,7 @@ class Middles:
 
 
 def _bridged(chain: MarkovBridge) -> Guess:
-    return lambda spans: chain.between(spans.openings[:, -1], spans.endings, MIDDLE)
+    return cache(lambda spans: chain.between(spans.openings[:, -1], spans.endings, MIDDLE))
 
 
 def _interpolation(decay: float, reach: float) -> Guess:

@@ -4,8 +4,8 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from vmmoe_jax.inference.model import Model
 from vmmoe_jax.inference.options import Sampling
 from vmmoe_jax.inference.stored import holds_model, named, stored_bank, stored_centre, stored_space
 from vmmoe_jax.settings import grouped
+from vmmoe_jax.training.hardware import keep_freed_memory
 from vmmoe_jax.training.run import Run
 
 MAX_ROLLOUTS = 1024
@@ -77,6 +78,7 @@ def evaluate(
         require_handoff_place(folder)
     if text.decoder or text.judge or folder:
         dataset.require_text("scoring decoded predictions")
+    keep_freed_memory()
     loaded = {name: model if isinstance(model, Model) else Model(local_path(model)) for name, model in given.items()}
     training, stages = train_data or training_data(next(iter(loaded.values())), dataset), None
     if text.decoder or text.judge or text.judge_url or text.report:
@@ -84,13 +86,15 @@ def evaluate(
         stages = TextStages(text, text.request(dataset.space, training.statistics.typical_norm, bank, decode_options))
 
     held_out = HeldOut.of(loaded, dataset, chosen, training)
-    result, sample = rank_and_sample(loaded, held_out, samples=samples if stages or folder else 0)
-    if rollouts:
-        decoder = stages.round_trip if stages and not stages.retrieved else None
-        judging = stages.judge if stages else None, max(text.judge_samples // len(result["domains"]), 1)
-        evaluator = GenerationEvaluator(held_out, rollouts, sampling, decoder, *judging)
-        with failure_noted(result):
-            result["generation"] = evaluator.run(loaded)
+    decoder = stages.round_trip if stages and not stages.retrieved else None
+    evaluator = GenerationEvaluator(held_out, rollouts, sampling, decoder, stages.judge if stages else None)
+    at_once = rollouts and not (decoder or evaluator.judge)  # those are too slow to wait for, should ranking fail
+    with evaluator.started(loaded) if at_once else nullcontext() as generation:
+        result, sample = rank_and_sample(loaded, held_out, samples=samples if stages or folder else 0)
+        if rollouts:
+            judged = replace(evaluator, judge_samples=max(text.judge_samples // len(result["domains"]), 1))
+            with failure_noted(result):
+                result["generation"] = generation() if generation else judged.run(loaded)
     if not (stages or folder):
         return result
 

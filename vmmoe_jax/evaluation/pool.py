@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Float32, Int, UInt8, UInt64
 
 from data_prep.dataset import Dataset
 from data_prep.splits import Split
+from vmmoe_jax.metrics import unit
 
 MAX_CONCEPTS = 25_000
 DISTRACTORS = 4
@@ -35,11 +37,20 @@ class Pool:
         self.document = np.repeat(np.arange(len(lengths)), lengths)
         self.positions = rows_with_target(lengths)
         _, first_row, self.candidate = np.unique(hashes, return_index=True, return_inverse=True)
-        self.candidates = vectors[first_row]
+        self.first_rows = first_row  # by candidate
         # The rows at which a document first reads each of its texts, in order.
         self.first_readings = np.sort(np.unique(self.document * len(first_row) + self.candidate, return_index=True)[1])
         # Indexed by the target's row.
         self.distractors = draw_distractors(self.candidate, len(first_row), rng)
+
+    @property
+    def candidates(self) -> Float32[np.ndarray, "candidates width"]:
+        """A copy, each time."""
+        return self.vectors[self.first_rows]
+
+    @cached_property
+    def directions(self) -> Float32[np.ndarray, "candidates width"]:
+        return unit(self.candidates)
 
     @property
     def ids(self) -> Int[np.ndarray, " rows"]:

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Float32, Int
 
 from data_prep.errors import UserError
 from vmmoe_jax import metrics
-from vmmoe_jax.evaluation.pool import Pool
+from vmmoe_jax.evaluation.pool import DISTRACTORS, Pool
 
 RECALLS = {f"recall_at_{k}": k for k in (1, 5, 10)}
 CLOSENESS_METRICS = ("cosine", "margin")
@@ -17,6 +17,7 @@ METRICS = (*CLOSENESS_METRICS, *RANKING_METRICS)
 
 # Enough rows for a matrix product to run at full speed, while their scores for the largest pool take 26 MB.
 BLOCK = 256
+_SCORES_IN_CACHE = 2**17
 
 Figures: TypeAlias = dict[str, Float[np.ndarray, " positions"]]  # by metric
 Scorer: TypeAlias = Callable[[Any], Float32[np.ndarray, "queries candidates"]]
@@ -30,29 +31,45 @@ def closeness(
 ) -> Figures:
     """How near the predictions made at `rows` are to their targets, in the encoder's own space."""
     require_finite(predictions, f"{who} predicted a vector")
-    cosine, hardest = np.empty((2, len(rows)))
+    cosines = np.empty((len(rows), 1 + DISTRACTORS))
     for block in blocks(len(rows)):
-        targets = rows[block] + 1
-        cosine[block] = metrics.cosine(predictions[block], pool.vectors[targets])
-        hardest[block] = metrics.cosine(predictions[block, None], pool.candidates[pool.distractors[targets]]).max(-1)
-    return {"cosine": cosine, "margin": cosine - hardest}
+        texts = np.column_stack([pool.candidate[rows[block] + 1], pool.distractors[rows[block] + 1]])
+        cosines[block] = np.vecdot(pool.directions[texts], metrics.unit(predictions[block, None]))
+    return {"cosine": cosines[:, 0], "margin": cosines[:, 0] - cosines[:, 1:].max(-1)}
 
 
 def ranking(pool: Pool, rows: Int[np.ndarray, " n"], queries: Any, scorer: Scorer, *, who: str) -> Figures:
     """Where the targets of `rows`, which ascend, come among their negatives. `queries` has an entry for each row."""
     ranks = np.empty(len(rows), np.int64)
     for block in blocks(len(rows)):
-        scores = np.asarray(scorer(queries[block]))
-        require_finite(scores, f"{who} gave a score")
-        # A second product for the target alone would round differently, and so break ties.
-        true_score = scores[np.arange(len(scores)), pool.candidate[rows[block] + 1]]
-        ranks[block] = metrics.rank(true_score, scores, _negatives(pool, rows[block]))
-    return {name: (ranks <= k).astype(np.float64) for name, k in RECALLS.items()} | {"mrr": 1 / ranks}
+        scores, targets = np.asarray(scorer(queries[block])), pool.candidate[rows[block] + 1]
+        ranks[block] = ranks_among(scores, targets, negatives_at(pool, rows[block]), what=f"{who} gave a score")
+    return recalls(ranks) | {"mrr": 1 / ranks}
 
 
-def _negatives(pool: Pool, rows: Int[np.ndarray, " n"]) -> Bool[np.ndarray, "n candidates"]:
+def recalls(ranks: Int[np.ndarray, " n"]) -> Figures:
+    return {name: (ranks <= k).astype(np.float64) for name, k in RECALLS.items()}
+
+
+def ranks_among(
+    scores: Float32[np.ndarray, "n candidates"],
+    targets: Int[np.ndarray, " n"],
+    negatives: Bool[np.ndarray, "n candidates"],
+    *,
+    what: str,
+) -> Int[np.ndarray, " n"]:
+    """`metrics.rank` of each row's target, a few rows at a time so that the scores are read from memory once."""
+    # A second product for the target alone would round differently, and so break ties.
+    true_scores, ahead = scores[np.arange(len(scores)), targets, None], []
+    for block in blocks(len(scores), -(-_SCORES_IN_CACHE // scores.shape[1])):
+        require_finite(scores[block], what)
+        ahead.append(np.packbits((scores[block] >= true_scores[block]) & negatives[block], axis=1))
+    return 1 + np.bitwise_count(np.concatenate(ahead)).sum(1, dtype=np.int32)
+
+
+def negatives_at(pool: Pool, rows: Int[np.ndarray, " n"]) -> Bool[np.ndarray, "n candidates"]:
     """All candidates but each row's target and the texts that its document has read so far."""
-    negatives = np.ones((len(rows), len(pool.candidates)), bool)
+    negatives = np.ones((len(rows), len(pool.first_rows)), bool)
     begins = np.searchsorted(pool.first_readings, pool.bounds[pool.document[rows]])
     ends = np.searchsorted(pool.first_readings, rows, side="right")
     texts = pool.candidate[pool.first_readings]
@@ -62,8 +79,8 @@ def _negatives(pool: Pool, rows: Int[np.ndarray, " n"]) -> Bool[np.ndarray, "n c
     return negatives
 
 
-def blocks(count: int) -> list[slice]:
-    return [slice(start, start + BLOCK) for start in range(0, count, BLOCK)]
+def blocks(count: int, size: int | None = None) -> list[slice]:
+    return [slice(start, start + (size or BLOCK)) for start in range(0, count, size or BLOCK)]
 
 
 def require_finite(values: np.ndarray, what: str) -> None:

@@ -11,6 +11,7 @@ from vmmoe_jax.evaluation.pool import Pool
 from vmmoe_jax.evaluation.ranking import blocks, require_finite
 from vmmoe_jax.inference.model import Model
 from vmmoe_jax.inference.options import Sampling
+from vmmoe_jax.inference.products import products_with
 from vmmoe_jax.metrics import cosine, unit
 
 OPENING, STEPS = 4, 32
@@ -33,7 +34,8 @@ class Rollouts:
         self.ids, self.within = pool.ids[rows], (place < lengths)[:, OPENING:]  # a real document may end sooner
         self.openings, self.real = np.split(pool.vectors[rows], [OPENING], axis=1)
         self.roles = pool.roles[rows]  # past a document's end, that of its last concept
-        self._concepts, self._centre = unit(training.candidates), unit(training.vectors).mean(0)
+        self._training, self._centre = training, unit(training.vectors).mean(0)
+        self._cosines = products_with(unit(training.candidates), rough=True)
 
     def __len__(self) -> int:
         return len(self.openings)
@@ -64,8 +66,8 @@ class Rollouts:
 
         # Noise keeps vectors apart that would be read as one sentence, so repeats are judged after snapping.
         flat = whole.reshape(-1, whole.shape[-1])
-        closest = np.concatenate([(flat[block] @ self._concepts.T).argmax(1) for block in blocks(len(flat))])
-        snapped = self._concepts[closest].reshape(whole.shape)
+        closest = np.concatenate([self._cosines(flat[block]).argmax(1) for block in blocks(len(flat))])
+        snapped = unit(self._training.vectors[self._training.first_rows[closest]]).reshape(whole.shape)
         nearest, read = cosine(whole, snapped)[:, OPENING:][counted], whole if quantised else snapped
         same = (read[:, OPENING:] @ read.mT > SAME) & (behind > 0)
         stuck = (same & (behind <= LOOP_REACH)).any(-1) & counted

@@ -58,7 +58,7 @@ def positions_at(
 ) -> list[Position]:
     """`predictions` holds each model's, made at these rows of the pool."""
     ids = pool.ids
-    id_of_candidate = ids[np.unique(pool.candidate, return_index=True)[1]]
+    id_of_candidate = ids[pool.first_rows]
     vectors = np.stack([*predictions, pool.vectors[rows + 1], pool.vectors[rows]], axis=1)
     accuracy = np.column_stack([_contrastive_accuracy(pool, rows, own) for own in vectors.swapaxes(0, 1)])
     directions = metrics.unit(pool.vectors)
@@ -78,12 +78,13 @@ def _contrastive_accuracy(
     pool: Pool, rows: Int[np.ndarray, " n"], vectors: Float32[np.ndarray, "n width"]
 ) -> Float[np.ndarray, " n"]:
     """The share of the pool's texts further from each vector than its target is, the target's neighbours aside."""
-    squares = (pool.candidates**2).sum(-1)
+    candidates = pool.candidates
+    squares = (candidates**2).sum(-1)
     last = pool.bounds[pool.document[rows] + 1] - 1
     aside = pool.candidate[np.column_stack([rows, rows + 1, np.minimum(rows + 2, last)])]
     accuracy = np.empty(len(rows))
     for block in blocks(len(rows)):
-        distances = squares - 2 * vectors[block] @ pool.candidates.T  # squared, less a constant for each vector
+        distances = squares - 2 * vectors[block] @ candidates.T  # squared, less a constant for each vector
         negatives = np.ones(distances.shape, bool)
         np.put_along_axis(negatives, aside[block], False, axis=1)
         further = distances > np.take_along_axis(distances, aside[block, 1:2], axis=1)

@@ -149,24 +149,9 @@ class RankHead(nnx.Module):
         if not (self.reranker and query.reranker):
             return first
         own, prior = candidates.logits(query.own), jnp.broadcast_to(candidates.prior[..., None, :], first.shape)
-        cosines = (candidates.direction @ unit(context).mT)[:, None]
-        return first + self.reranker(query.reranker, Shortlist(first, own, prior, cosines))
-
-    def score_shortlist(
-        self, query: Query, context: Float[Array, "rows keys vector_width"], candidates: Candidates, real: Array
-    ) -> Float[Array, "rows n c"]:
-        """Retrieves the best `real` candidates with one product, and reranks those. The rest keep their order below."""
-        first = candidates.logits(query.summed)
-        if not (self.reranker and query.reranker):
-            return first
-        size = min(self.settings.shortlist, real.shape[-1])
-        listed, chosen = jax.lax.top_k(jnp.where(real, first, -jnp.inf), size)
-        direction, prior = (part[chosen] for part in candidates)
-        filled, own = listed > -jnp.inf, jnp.einsum("rnkd,rnd->rnk", direction, query.own) + prior
-        cosines = jnp.einsum("rnkd,rld->rnkl", direction, unit(context))
-        correction = self.reranker(query.reranker, Shortlist(jnp.where(filled, listed, 0), own, prior, cosines))
-        below = first + correction.min(-1, keepdims=True, where=filled, initial=jnp.inf)
-        return jnp.put_along_axis(below, chosen, listed + correction, axis=-1, inplace=False)
+        keys = unit(context).astype(candidates.direction.dtype)
+        cosines = jnp.einsum("...cd,...kd->...ck", candidates.direction, keys, preferred_element_type=jnp.float32)
+        return first + self.reranker(query.reranker, Shortlist(first, own, prior, cosines[:, None]))
 
     def loss(self, query: Query, outputs: Outputs, targets: Targets) -> Loss:
         batch, window, settings = targets.batch, outputs.mask.same_window, self.settings

@@ -7,6 +7,7 @@ from data_prep.space import Encoder, Space
 from vmmoe_jax.decoders.options import slots_folder
 
 SLOTS_POOLING = "slots"
+SHORT_TEXT = 4_000  # characters, which the light encoder gets through in less time than PyTorch takes to import
 
 
 def load_encoder(name: str, *, max_tokens: int | None = None, prefix: str = "") -> Encoder:
@@ -45,6 +46,16 @@ def choose_encoder(given: Any, space: Space | None, max_tokens: int | None, pref
     from data_prep.encoder import load_tokenizer
 
     return cast(Encoder, load_tokenizer(name, max_tokens=budget, prefix=prefix))
+
+
+def light_encoder(space: Space, location: str | None = None) -> Encoder | None:
+    """One that starts at once and suits a `SHORT_TEXT`, if there is one for this space.
+
+    A `location` is left to `encoder_for`, which notes it for later commands.
+    """
+    from vmmoe_jax.inference.numpy_encoder import NumpyEncoder
+
+    return None if location else NumpyEncoder.find(space)
 
 
 def encoder_for(space: Space, location: str | None = None) -> Encoder:

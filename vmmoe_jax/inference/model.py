@@ -22,7 +22,7 @@ from vmmoe_jax.decoders.options import DecodeOptions
 from vmmoe_jax.inference import decoding, generation
 from vmmoe_jax.inference.bundle import Bundle, write_bundle
 from vmmoe_jax.inference.decoding import Cache, Prediction, Sequences
-from vmmoe_jax.inference.encoders import encoder_for
+from vmmoe_jax.inference.encoders import SHORT_TEXT, encoder_for, light_encoder
 from vmmoe_jax.inference.options import Sampling
 from vmmoe_jax.inference.predictor import Predictor, Reading, Samples, Scorer, require_numbers
 from vmmoe_jax.inference.stored import TYPICAL_NORM, stored_model
@@ -48,7 +48,9 @@ class Activations(NamedTuple):
 class Model:
     """A trained VMMoE. NumPy in, NumPy out; the domain is optional everywhere."""
 
-    def __init__(self, path: Path, *, data: Dataset | None = None, encoder: str | Path | None = None) -> None:
+    def __init__(
+        self, path: Path, *, data: Dataset | None = None, encoder: str | Path | None = None, brief: bool = False
+    ) -> None:
         self.stored, self.dataset = stored_model(path), data
         self._model = model = self.stored.model()
         self.config, self.space, self.domains, self.step = model.config.model, model.space, model.domains, model.step
@@ -56,7 +58,7 @@ class Model:
         self._encoder_location = None if encoder is None else str(encoder)
         if data:
             self.space.require_same(data.space, ours="the model", theirs=f"the data set {data.path}")
-        self._predictor = Predictor(model)
+        self._predictor = Predictor(model, brief=brief)
         self._decoders: dict[str, tuple[DecodeOptions, Decoder]] = {}
 
     def __repr__(self) -> str:
@@ -65,9 +67,7 @@ class Model:
 
     def split(self, text: str) -> list[str]:
         """Any amount of text as concepts, the way `prepare` makes them."""
-        with needs_extra("prep"):
-            from data_prep.concepts import split_text
-        return split_text(text, self.encoder)
+        return _split(text, self.encoder)
 
     def encode(self, texts: Sequence[str]) -> Vectors:
         """One row per string. A string over the encoder's budget is an error: `split` it first."""
@@ -151,11 +151,12 @@ class Model:
         sampling, decode_options = grouped(options, Sampling, DecodeOptions)
         if retrieved := decoder == NEAREST:
             self.require_bank()
-        opening, closing = self.split(text), [] if ending is None else self.split(ending)
+        encoder = (retrieved and len(text) + len(ending or "") <= SHORT_TEXT and self._light_encoder) or self.encoder
+        opening, closing = _split(text, encoder), [] if ending is None else _split(ending, encoder)
         if not opening or (ending is not None and not closing):
             raise UserError(f"the {'ending' if opening else 'opening'} text is empty")
         # An ending of several concepts is reached by way of its first.
-        x, target = self.encode(opening), self.encode(closing[:1]) if closing else None
+        x, target = encoder.encode(opening), encoder.encode(closing[:1]) if closing else None
         course: dict[str, Any] = {"ending": target, "may_stop": may_stop, "domain": domain}
         if retrieved:
             sentences = self.decode(self.generate(x, steps, **course, **asdict(sampling)))
@@ -242,7 +243,9 @@ class Model:
 
     def scorer(self, candidates: np.ndarray, *, shortlist: bool = False) -> Scorer:
         """Prepares the candidates once, for any number of a `Reading`'s queries. A `shortlist` serves only to rank."""
-        return (self._predictor.shortlist_scorer if shortlist else self._predictor.scorer)(candidates)
+        if shortlist and self.shortlist:
+            return self._predictor.shortlist_scorer(candidates, self.shortlist)
+        return self._predictor.scorer(candidates, reranks=bool(self.shortlist))
 
     @property
     def shortlist(self) -> int | None:
@@ -257,6 +260,10 @@ class Model:
     @cached_property
     def encoder(self) -> Encoder:
         return encoder_for(self.space, self._encoder_location)
+
+    @cached_property
+    def _light_encoder(self) -> Encoder | None:
+        return light_encoder(self.space, self._encoder_location)
 
     @cached_property
     def bank(self) -> Bank | None:
@@ -296,6 +303,12 @@ class Model:
         if domain is not None and domain not in self.domains:
             raise UserError(f"unknown domain '{domain}': the model knows {', '.join(self.domains)}")
         return NO_DOMAIN if domain is None else self.domains.index(domain)
+
+
+def _split(text: str, encoder: Encoder) -> list[str]:
+    with needs_extra("prep"):
+        from data_prep.concepts import split_text
+    return split_text(text, encoder)
 
 
 def _checked_roles(roles: Sequence[Role] | np.ndarray, count: int) -> np.ndarray:

@@ -10,14 +10,21 @@ from jaxtyping import Array, Float, Float32, Int
 
 from data_prep.errors import UserError
 from vmmoe_jax import prng
+from vmmoe_jax.heads.mean import Candidates
+from vmmoe_jax.heads.rank import Query
 from vmmoe_jax.inference.options import Sampling
-from vmmoe_jax.model.definition import StoredModel
+from vmmoe_jax.inference.products import products_with, rough_type
+from vmmoe_jax.model.definition import StoredModel, Weights
 from vmmoe_jax.model.inputs import NO_DOMAIN, Inputs, Window, pack
 from vmmoe_jax.model.network import Network
+from vmmoe_jax.training.cpu_compiler import cpu_options
 
 _POSITIONS_A_CALL = 2048
 _QUERIES_A_CALL = 64
-_SCORES_A_CALL = 2**25
+_RERANKED_A_CALL = 32
+_SHORT_CONTEXT = 32  # up to this length, a copy for each position costs less than a call for each window
+_KEY_STEP = 64
+_TOP_K_GROUP = 8
 _CANDIDATES_A_CALL = 1024
 _SAMPLES_A_CALL = 1024
 
@@ -55,16 +62,23 @@ class Reading:
 
 
 class Predictor:
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: StoredModel, *, brief: bool = False) -> None:
+        """If it is `brief`, it will be called only a few times, and so compiles in haste."""
         self.window, self.stride = stored.longest_window, max(stored.longest_window // 2, 1)
         self.config, self.model_def, self.weights = stored.config.model, stored.model_def, stored.weights()
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._compiler_options = cpu_options(jax.default_backend(), self.model_def.parameters(), brief=brief)
 
     def run(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """`function(network, *arguments)`, compiled when first met with `jax.jit`'s `options`."""
         if function not in self._compiled:
-            merge = self.model_def.merge
-            self._compiled[function] = jax.jit(lambda weights, *rest: function(merge(weights), *rest), **options)
+
+            def merged(weights: Weights, *rest: Any) -> Any:
+                return function(self.model_def.merge(weights), *rest)
+
+            merged.__name__ = function.__name__  # for profiles and the compilation cache
+            options.setdefault("compiler_options", self._compiler_options)
+            self._compiled[function] = jax.jit(merged, **options)
         return self._compiled[function](self.weights, *arguments)
 
     def read(
@@ -106,44 +120,40 @@ class Predictor:
             )
         return Reading(kept.pop("predictions"), usage, kept)
 
-    def scorer(self, candidates: Float[np.ndarray, "candidates width"]) -> Scorer:
+    def scorer(self, candidates: Float[np.ndarray, "candidates width"], *, reranks: bool) -> Scorer:
         """A pair's score is the same in any company. A window's positions go together, to share its cosines."""
-        size, parts = min(bucket(len(candidates)), _CANDIDATES_A_CALL), []
-        for first in range(0, len(candidates), size):
-            some = candidates[first : first + size].astype(np.float32)
-            parts.append(
-                (slice(first, first + size), self.run(_candidates, padded(some, size)), np.arange(size) < len(some))
-            )
+        parts = self._prepared(candidates)
 
         def score(queries: Queries) -> np.ndarray:
             scores = np.empty((len(queries.window), len(candidates)), np.float32)
-            order = np.argsort(queries.window, kind="stable")
-            by_window = np.split(order, np.flatnonzero(np.diff(queries.window[order])) + 1)
-            block = min(bucket(max(map(len, by_window)), least=1), _QUERIES_A_CALL)
-            for rows in (own[first : first + block] for own in by_window for first in range(0, len(own), block)):
-                query = jax.tree.map(lambda array: padded(array, block).swapaxes(0, 1), queries[rows].query)
+            shared = reranks or queries.contexts.shape[1] > _SHORT_CONTEXT
+            for rows, filled, context in _in_calls(queries, _QUERIES_A_CALL, shared=shared):
+                query = jax.tree.map(lambda array: array.swapaxes(0, int(shared)), queries[filled].query)
                 for columns, prepared, real in parts:
-                    scored = self.run(_score, query, queries.contexts[queries.window[rows[:1]]], prepared, real)
-                    scores[rows, columns] = np.asarray(scored)[0, : len(rows), : real.sum()]
+                    scored = np.asarray(self.run(_score, query, context, prepared, real))
+                    scores[rows, columns] = scored.reshape(len(filled), -1)[: len(rows), : real.sum()]
             return require_numbers(scores)
 
         return score
 
-    def shortlist_scorer(self, candidates: Float[np.ndarray, "candidates width"]) -> Scorer:
-        """Quicker among thousands, where a head reranks only each position's best. Its scores serve only to rank."""
-        count, size = len(candidates), bucket(len(candidates))
-        prepared = self.run(_candidates, padded(candidates.astype(np.float32), size))
-        real = jax.device_put(np.arange(size) < count)
+    def shortlist_scorer(self, candidates: Float[np.ndarray, "candidates width"], size: int) -> Scorer:
+        """Reranks only each position's best `size`, and the rest keep their order below. It serves only to rank."""
+        prepared = jax.device_get([part for _, part, _ in self._prepared(candidates)])
+        directions, priors = (np.concatenate(each)[: len(candidates)] for each in zip(*prepared, strict=True))
+        retrieve, directions = products_with(directions, rough=True), directions.astype(rough_type(directions))
+        real = np.ones(min(size, len(candidates)), bool)
 
         def score(queries: Queries) -> np.ndarray:
-            scores = np.empty((len(queries.window), count), np.float32)
-            block = min(bucket(len(scores), least=1), _QUERIES_A_CALL, max(_SCORES_A_CALL // size, 1))
-            for first in range(0, len(scores), block):
-                part, out = queries[first : first + block], scores[first : first + block]
-                query, window = jax.tree.map(lambda array: padded(array, block), (part.query, part.window))
-                scored = self.run(_score_shortlist, query, part.contexts[window], prepared, real)
-                out[:] = np.asarray(scored)[: len(out), 0, :count]
-            return require_numbers(scores)
+            scores = retrieve(queries.query.summed[:, 0]) + priors
+            chosen, shared = top_k(scores, len(real)), queries.contexts.shape[1] > _SHORT_CONTEXT
+            reranked = np.empty(chosen.shape, np.float32)
+            for rows, filled, context in _in_calls(queries, _RERANKED_A_CALL, shared=shared):
+                shortlists = Candidates(directions.take(chosen[filled], 0), priors[chosen[filled]])
+                scored = self.run(_score, *_visible_only(queries[filled].query, context), shortlists, real)
+                reranked[rows] = np.asarray(scored)[: len(rows), 0]
+            scores += (require_numbers(reranked) - np.take_along_axis(scores, chosen, 1)).min(1, keepdims=True)
+            np.put_along_axis(scores, chosen, reranked, 1)
+            return scores
 
         return score
 
@@ -164,6 +174,15 @@ class Predictor:
             part = jax.tree.map(lambda array, at=first: padded(array[at : at + block], block)[:, None], conditions)
             parts.append(self.sample(part, sampling, turn)[0])
         return np.concatenate(parts)[:count]
+
+    def _prepared(self, candidates: Float[np.ndarray, "candidates width"]) -> list[tuple[slice, Any, np.ndarray]]:
+        """In parts of one size: each one's columns, the scoring head's `candidates`, and which of those are real."""
+        size, parts = min(bucket(len(candidates)), _CANDIDATES_A_CALL), []
+        for first in range(0, len(candidates), size):
+            some = candidates[first : first + size].astype(np.float32)
+            prepared = self.run(_candidates, padded(some, size))
+            parts.append((slice(first, first + size), prepared, np.arange(size) < len(some)))
+        return parts
 
     def _windows(self, sizes: Sequence[int], domain: int) -> Iterator[Window]:
         """A long document is read through a window that slides by half its length."""
@@ -190,6 +209,39 @@ def padded(array: np.ndarray | jax.Array, size: int) -> np.ndarray:
     return np.pad(array, [(0, size - len(array)), *[(0, 0)] * (array.ndim - 1)])
 
 
+def top_k(scores: Float32[np.ndarray, "n candidates"], k: int) -> Int[np.ndarray, "n k"]:
+    """The columns of each row's `k` highest, in no order. They all lie in the `k` groups with the highest maxima."""
+    groups, places = scores.shape[1] // _TOP_K_GROUP, np.arange(len(scores))[:, None]
+    if groups <= k:
+        return np.argpartition(scores, -k)[:, -k:]
+    whole = groups * _TOP_K_GROUP
+    best = np.argpartition(scores[:, :whole].reshape(len(scores), -1, groups).max(1), -k)[:, -k:]
+    rest = np.broadcast_to(np.arange(whole, scores.shape[1]), (len(scores), scores.shape[1] - whole))
+    columns = np.hstack([*(best + start for start in range(0, whole, groups)), rest])
+    return columns[places, np.argpartition(scores.take(columns + places * scores.shape[1]), -k)[:, -k:]]
+
+
+def _in_calls(queries: Queries, most: int, *, shared: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Groups of positions: each group, the same repeated to one size, and its `shared` context or one for each."""
+    order = np.argsort(queries.window, kind="stable")
+    runs = np.split(order, np.flatnonzero(np.diff(queries.window[order])) + 1) if shared else [order]
+    size = min(bucket(max(map(len, runs)), least=1), most)
+    for rows in (run[first : first + size] for run in runs for first in range(0, len(run), size)):
+        filled = np.resize(rows, size)
+        yield rows, filled, queries.contexts[queries.window[rows[:1] if shared else filled]]
+
+
+def _visible_only(query: Query, context: Float32[np.ndarray, "rows keys width"]) -> tuple[Query, np.ndarray]:
+    """Leaves out most keys that none of the positions sees. In a row of short documents that is nearly all of them."""
+    assert query.reranker
+    mixes, visible, _ = query.reranker
+    first, last = np.flatnonzero(visible.any((0, 1)))[[0, -1]]
+    size = min(-(-(last + 1 - first) // _KEY_STEP) * _KEY_STEP, context.shape[1])
+    keys = slice(start := min(first, context.shape[1] - size), start + size)
+    reranker = query.reranker._replace(mixes=mixes[..., keys], visible=visible[..., keys])
+    return query._replace(reranker=reranker), context[:, keys]
+
+
 def scoring_head(heads: Container[str]) -> str:
     return "rank" if "rank" in heads else "mean"
 
@@ -208,11 +260,6 @@ def _candidates(network: Network, vectors: Array) -> Any:
 
 def _score(network: Network, *arguments: Any) -> Array:
     return network.heads[scoring_head(network.heads)].score(*arguments)
-
-
-def _score_shortlist(network: Network, *arguments: Any) -> Array:
-    head = network.heads[scoring_head(network.heads)]
-    return getattr(head, "score_shortlist", head.score)(*arguments)
 
 
 def _sample(

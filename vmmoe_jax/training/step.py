@@ -25,6 +25,7 @@ from vmmoe_jax.model.moe import routing_loss
 from vmmoe_jax.model.network import Network
 from vmmoe_jax.registry import HEADS, LOSSES
 from vmmoe_jax.training.batches import batch_shapes
+from vmmoe_jax.training.cpu_compiler import cpu_options
 from vmmoe_jax.training.optimizers import learning_rate, optimizer_for
 from vmmoe_jax.training.sharding import ROWS, shard_like, weight_shapes
 
@@ -112,11 +113,13 @@ class Task:
         self.mesh = jax.tree.leaves(batch_shapes)[0].sharding.mesh
         self.optimizer = optimizer_for(config, model_def)
         weights = weight_shapes(model_def, self.mesh)
+        platform = self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else ""
+        once = cpu_options(platform, model_def.parameters(), brief=True)
         self.state_shapes = shard_like(jax.eval_shape(self._new_state, weights, 0), weights, self.mesh)
 
         state = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         everywhere = NamedSharding(self.mesh, P())
-        self.init = jax.jit(self._init, out_shardings=state)
+        self.init = jax.jit(self._init, out_shardings=state, compiler_options=once)
         options = _GPU_OPTIONS if isinstance(self.mesh, Mesh) and self.mesh.devices.flat[0].platform == "gpu" else None
         self.train_step = jax.jit(
             self._train_step, out_shardings=(state, everywhere), donate_argnums=0, compiler_options=options

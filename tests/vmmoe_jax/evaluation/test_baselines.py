@@ -27,7 +27,7 @@ def test_streamed_ridge_equals_a_direct_fit_to_whitened_vectors(monkeypatch):
     dataset = ChosenSplits(a=(documents, [], []))
     whitening = dataset.statistics.whitening(0.1)
     moments = baselines.sample_moments(dataset, *documents_of(dataset, Split.TRAIN, 0), np.random.default_rng(0))
-    weights, bias = moments.ridge(whitening, 0.3)
+    ((weights, bias),) = moments.ridge(whitening, [0.3])
 
     def features(space):
         return np.hstack(

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
@@ -19,7 +20,7 @@ from tests.vmmoe_jax.evaluation.fakes import (
     three_splits,
     topics,
 )
-from vmmoe_jax.evaluation import pool
+from vmmoe_jax.evaluation import baselines, early_exit, held_out, measurement, pool
 from vmmoe_jax.evaluation.held_out import HeldOut
 
 
@@ -39,6 +40,24 @@ def test_a_perfect_model_beats_the_baselines_and_a_copier_does_not(result):
     assert result["model"]["cosine"] == pytest.approx(1)
     assert result["verdict"] == "beats"
     assert result["runs"]["copier"]["verdict"] == "does_not_beat"
+
+
+def test_figures_do_not_depend_on_how_much_is_done_at_once(result, monkeypatch):
+    monkeypatch.setattr(measurement, "CONCEPTS_AT_ONCE", 80)
+    monkeypatch.setattr(baselines, "CONCEPTS_AT_ONCE", 200)
+    monkeypatch.setattr(early_exit, "COLUMNS", 64)
+    again = evaluated(copy_last, topics=three_splits(topics))["domains"]["topics"]
+    whole = result["domains"]["topics"]
+    assert again["model"] == pytest.approx(whole["models"]["copier"]) and again["settings"] == whole["settings"]
+    assert jax.tree.leaves(again["baselines"]) == pytest.approx(jax.tree.leaves(whole["baselines"]), abs=1e-4)
+
+
+@pytest.mark.parametrize(("room", "readings"), [(16, 1), (15, 2)])
+def test_a_corpus_is_read_once_if_it_fits_and_is_always_whole(room, readings, monkeypatch):
+    monkeypatch.setattr(held_out, "HELD_BYTES", room)
+    parts, calls = [(np.int64([1]),), (np.int64([2]),)], []
+    corpus = held_out._read_once(lambda: calls.append(1) or iter(parts))
+    assert list(corpus()) == list(corpus()) == parts and len(calls) == readings
 
 
 def test_a_model_that_copies_is_measured_as_the_copying_baseline_is(result):

@@ -106,7 +106,8 @@ def test_a_decoder_quantises_and_a_judge_rates_each_line(trained_run, walks):
     trial = GenerationEvaluator(
         HeldOut(walks, walks), rollouts=2, decoder=decoder, judge=lambda: judge, judge_samples=3
     )
-    generation = trial.run({"it": vmmoe_jax.load(trained_run)})
+    with trial.started({"it": vmmoe_jax.load(trained_run)}) as finished:
+        generation = finished()
     section = generation["domains"]["a"]
     modes = section["models"]["it"]["closed_loop"]["sample"]
     assert modes["quantised"]["step_cosine"][1] == pytest.approx(1) and modes["teacher_forced"]["step_cosine"][0] < 0.99

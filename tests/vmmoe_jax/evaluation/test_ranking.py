@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from data_prep.errors import UserError
-from vmmoe_jax.evaluation import ranking
+from vmmoe_jax.evaluation import early_exit, ranking
 from vmmoe_jax.evaluation.pool import DISTRACTORS, Pool
+from vmmoe_jax.inference import products
+from vmmoe_jax.metrics import unit
 
 
 def pool_of(documents, width=6):
@@ -40,6 +42,29 @@ def test_ranks_equal_a_brute_force_loop(seed, stride, monkeypatch):
     np.testing.assert_allclose(figures["mrr"], 1 / expected)
     for k in (1, 5, 10):
         np.testing.assert_array_equal(figures[f"recall_at_{k}"], expected <= k)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_an_early_exit_keeps_the_top_ranks_exact_and_estimates_the_rest_without_bias(bf16, monkeypatch):
+    monkeypatch.setattr(early_exit, "COLUMNS", 256)
+    monkeypatch.setattr(early_exit, "_ROW_STEP", 1024)
+    monkeypatch.setattr(products, "LARGE", 1 if bf16 else 10**9)
+    monkeypatch.setattr(products, "has_bf16", lambda: True)
+    rng = np.random.default_rng(0)
+    pool = pool_of(list(rng.integers(700, size=(40, 50))), width=16)
+    rows, keys = pool.positions, pool.directions.copy()
+    keys[-100:] = keys[:100]  # other texts with the same vectors, which tie
+    targets = pool.candidate[rows + 1]
+    queries = keys[targets] + 1.5 * unit(rng.normal(size=(len(rows), 16)).astype(np.float32))
+    left, right = (x.astype(products.rough_type(keys)).astype(np.float64) for x in (queries, keys))
+    exact = ranking.ranking(pool, rows, np.float32(left @ right.T), lambda block: block, who="it")["mrr"]
+
+    ranker, negatives = early_exit.EarlyExitRanker(keys), np.packbits(ranking.negatives_at(pool, rows), axis=1)
+    np.testing.assert_allclose(ranker.reciprocal_ranks(queries, targets, negatives, len(keys))[0], exact, atol=2e-3)
+    (estimates, found), top = ranker.reciprocal_ranks(queries, targets, negatives, 10), exact >= 1 / 10
+    np.testing.assert_array_equal(estimates[top], exact[top])
+    assert 0.2 < top.mean() < 0.8 and (found[~top] > 10).all() and (found < np.rint(1 / exact)).mean() > 0.1
+    assert estimates[~top].mean() == pytest.approx(exact[~top].mean(), rel=0.05)
 
 
 def test_equal_scores_put_the_target_last():

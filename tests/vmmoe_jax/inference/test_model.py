@@ -10,6 +10,7 @@ from data_prep.errors import UserError
 from data_prep.files import sole_writer
 from data_prep.splits import Split
 from tests.synthetic import write_dataset
+from vmmoe_jax.inference import predictor
 from vmmoe_jax.metrics import unit
 from vmmoe_jax.training.run import Run
 
@@ -118,15 +119,17 @@ def test_a_pairs_score_is_the_same_in_any_company(model):
     np.testing.assert_allclose(scores[:, ::-1], model.score(X, bank[::-1]), atol=1e-3)
 
 
-def test_a_shortlist_has_the_true_scores_at_the_top_and_keeps_the_first_stages_order_below(model):
-    bank = np.random.default_rng(0).normal(size=(1000, 16)).astype(np.float32) * 5
-    scores, exact = (
-        model.scorer(bank, shortlist=True)(model.read_documents([X[:3]]).queries)[2],
-        model.score(X[:3], bank)[2],
-    )
-    top, rest = np.split(np.argsort(-scores), [model.shortlist])
-    np.testing.assert_allclose(scores[top], exact[top], atol=1e-3)
-    assert np.abs(scores[rest] - exact[rest]).max() > 0.01 and exact.argmax() == top[0]
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_shortlist_has_the_true_scores_at_the_top_and_keeps_the_first_stages_order_below(model, shared, monkeypatch):
+    if shared:  # as with long windows, whose positions go together and take only the keys that they see
+        for name, size in {"_SHORT_CONTEXT": 8, "_KEY_STEP": 16, "_RERANKED_A_CALL": 4}.items():
+            monkeypatch.setattr(predictor, name, size)
+    bank, documents = np.random.default_rng(0).normal(size=(1100, 16)).astype(np.float32) * 5, [X[:20], X[20:26]]
+    queries = model.read_documents(documents).queries[np.r_[2:4, 20:26]]
+    scores, exact = (model.scorer(bank, shortlist=shortlist)(queries) for shortlist in (True, False))
+    top, rest = np.split(np.argsort(-scores), [model.shortlist], axis=1)
+    np.testing.assert_allclose(np.take_along_axis(scores - exact, top, 1), 0, atol=1e-3)
+    assert np.abs(np.take_along_axis(scores - exact, rest, 1)).max() > 0.01 and (exact.argmax(1) == top[:, 0]).all()
 
 
 def test_an_overflow_is_an_error_in_every_method_and_never_a_nan(trained_run, model):
