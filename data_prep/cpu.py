@@ -24,8 +24,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # oneDNN and PyTorch each keep the kernels of 1,024 shapes, at 0.6 MB each. Sorted batches need only the latest few.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "8")
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
