@@ -58,6 +58,7 @@ def checkouts(other: Path | None) -> dict[str, Path]:
 def run_python(checkout: Path, arguments: Sequence[str | Path], *, cache: Path, until: str | None = None) -> Finished:
     """A new process on a checkout's code, with JAX's compilation `cache`. It is killed once it has logged `until`."""
     environment = os.environ | {"PYTHONPATH": str(checkout), "JAX_COMPILATION_CACHE_DIR": str(cache)}
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # as the commands have it
     command, start, log = [sys.executable, *map(str, arguments)], time.perf_counter(), ""
     with (
         tempfile.TemporaryFile("w+") as output,
