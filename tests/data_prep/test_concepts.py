@@ -1,6 +1,7 @@
 import textwrap
 import time
 import unicodedata
+from string import ascii_lowercase
 from types import SimpleNamespace
 
 import numpy as np
@@ -39,6 +40,7 @@ BITS = ["Word", "the", "and", "Mr.", "3.5", "é", "好。", "x" * 70, "def f():"
 BITS += ["'em", "boys' ", "et al. [3]", "Wow! ", "“好。”", "他说。", "Age: 3", "\u200b"]
 BITS += [*" .,;:!?\"'()[]-\t\n\r\f", ". ", ", ", "\n\n", "\n    ", " ", " ", " "]
 JOINED = st.binary(max_size=120).map(lambda picks: "".join(BITS[n % len(BITS)] for n in picks))  # quicker than lists
+WORDS = st.tuples(st.text(ascii_lowercase, min_size=1, max_size=12), st.sampled_from(["", ",", ";"])).map("".join)
 TEXTS = JOINED | st.text(max_size=200)
 
 
@@ -53,7 +55,7 @@ def test_splitting_loses_and_reorders_nothing_and_keeps_the_budget(text, form, b
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(st.lists(st.from_regex(r"[a-z]{1,12}[,;]?", fullmatch=True), max_size=80), st.integers(4, 20))
+@given(st.lists(WORDS, max_size=80), st.integers(4, 20))
 def test_a_word_that_fits_is_never_cut(words, budget):
     assert " ".join(split_text(" ".join(words), Counter(budget))).split() == words
 

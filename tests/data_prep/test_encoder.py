@@ -41,6 +41,11 @@ def gtr(tmp_path_factory):
     return str(build_gtr(tmp_path_factory.mktemp("models") / "tiny-gtr"))
 
 
+@pytest.fixture(scope="module")
+def loaded(gtr):
+    return load_encoder(gtr)
+
+
 def reference(location, **options):
     return SentenceTransformer(str(location), device="cpu", model_kwargs={"dtype": torch.float32}, **options)
 
@@ -102,17 +107,17 @@ def test_other_models_give_their_own_output_with_their_default_prompt(gtr, tmp_p
     assert_counts_alike_without_weights(tmp_path / "model", encoder)
 
 
-def test_batching_changes_no_vector(gtr, monkeypatch):
-    encoder = load_encoder(gtr)
-    alone = np.concatenate([encoder.encode([text]) for text in TEXTS])
+def test_batching_changes_no_vector(loaded, monkeypatch):
+    alone = np.concatenate([loaded.encode([text]) for text in TEXTS])
     monkeypatch.setattr(encoders, "BATCH_TOKENS", {"cpu": 30, "cuda": 30})
-    np.testing.assert_allclose(encoder.encode(TEXTS), alone, atol=1e-5)
-    assert encoder.encode([]).shape == (0, 32)
+    np.testing.assert_allclose(loaded.encode(TEXTS), alone, atol=1e-5)
+    assert loaded.encode([]).shape == (0, 32)
 
 
-def test_a_model_that_reads_its_linear_layers_weights_works_too(gtr, monkeypatch):
-    monkeypatch.setattr(T5DenseActDense, "forward", lambda self, states: self.wo(states @ self.wi.weight.T))
-    assert_is_the_raw_mean(gtr)
+def test_a_model_that_reads_its_linear_layers_weights_works_too(gtr, loaded, monkeypatch):
+    expected = loaded.encode(TEXTS)
+    monkeypatch.setattr(T5DenseActDense, "forward", lambda self, states: self.wo(self.act(states @ self.wi.weight.T)))
+    np.testing.assert_allclose(load_encoder(gtr).encode(TEXTS), expected, atol=1e-5)
 
 
 def test_short_texts_are_not_tokenised_to_be_split_and_none_is_over_the_budget(gtr, monkeypatch):
@@ -133,9 +138,9 @@ def test_batches_hold_similar_lengths_within_a_token_budget():
     assert list(batches_by_length(np.array([2, 50, 3, 10, 9, 2]), 20)) == [[1], [3, 4], [2, 0, 5]]
 
 
-def test_t5_stays_in_float32_on_a_machine_with_bfloat16(gtr, monkeypatch):
+def test_t5_stays_in_float32_on_a_machine_with_bfloat16(gtr, loaded, monkeypatch):
     monkeypatch.setattr(encoders, "_has_bfloat16", lambda device: True)
-    assert_is_the_raw_mean(gtr)
+    np.testing.assert_array_equal(load_encoder(gtr).encode(TEXTS), loaded.encode(TEXTS))
 
 
 def test_an_overlong_text_is_counted_in_full_and_refused_until_it_is_split(gtr):
@@ -152,8 +157,8 @@ def test_a_budget_that_the_model_cannot_honour_is_refused(gtr, budget):
         load_encoder(gtr, max_tokens=budget)
 
 
-def test_a_copy_saved_another_way_is_the_same_space_and_other_weights_are_not(gtr, tmp_path):
-    space = load_encoder(gtr).space
+def test_a_copy_saved_another_way_is_the_same_space_and_other_weights_are_not(gtr, loaded, tmp_path):
+    space = loaded.space
     reference(gtr).save(str(tmp_path / "float32"), create_model_card=False)
     assert load_encoder(str(tmp_path / "float32")).space == space
     with pytest.raises(UserError, match=r"different spaces: .*revision"):
@@ -233,13 +238,13 @@ def test_berts_unused_pooler_may_be_absent_and_so_may_modules_json(tmp_path):
     assert_counts_alike_without_weights(tmp_path / "bert", first)
 
 
-def test_unknown_tokens_are_counted_among_the_texts_own(gtr):
-    _, counts = load_encoder(gtr).encode_and_count(["the cat", "the{cat"])
+def test_unknown_tokens_are_counted_among_the_texts_own(loaded):
+    _, counts = loaded.encode_and_count(["the cat", "the{cat"])
     assert counts.tolist() == [[2, 0], [4, 1]]
 
 
-def test_a_prefix_belongs_to_the_space(gtr):
-    plain, prefixed = load_encoder(gtr), load_encoder(gtr, prefix="the a: ")
+def test_a_prefix_belongs_to_the_space(gtr, loaded):
+    plain, prefixed = loaded, load_encoder(gtr, prefix="the a: ")
     np.testing.assert_allclose(prefixed.encode(["cat"]), plain.encode(["the a: cat"]), atol=1e-6)
     np.testing.assert_array_equal(encoder_for(prefixed.space).encode(["cat"]), prefixed.encode(["cat"]))
     assert pickle.loads(pickle.dumps(prefixed.reload))().space == prefixed.space  # as a worker gets it

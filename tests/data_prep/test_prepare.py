@@ -87,14 +87,14 @@ def test_disk_and_time_are_estimated(tmp_path, caplog, monkeypatch):
 
 @pytest.mark.parametrize("calls", [0, 2, 7])
 def test_a_kill_loses_no_finished_batch_and_changes_nothing(tmp_path, calls):
-    sources, first, second = (source("a"), source("b")), Counting(calls), Counting()
+    sources, first, second = (source("a"), source("b", 20)), Counting(calls), Counting()
     run(tmp_path / "unbroken", *sources)
     with pytest.raises(Killed):
         run(tmp_path / "killed", *sources, encoder=first)
     with pytest.raises(UserError, match=r"not complete.*again"):
         Dataset(tmp_path / "killed")
     run(tmp_path / "killed", *sources, encoder=second)
-    assert first.texts + second.texts == 400
+    assert first.texts + second.texts == 300
     assert content(tmp_path / "killed") == content(tmp_path / "unbroken")
     assert not (tmp_path / "killed" / "work").exists()
 
