@@ -1,5 +1,6 @@
 """The training step, top to bottom: corrupt the context, run the network, add up the losses, update the weights."""
 
+import functools
 from collections.abc import Callable
 from itertools import compress
 from typing import Any, NamedTuple
@@ -25,12 +26,13 @@ from vmmoe_jax.model.moe import routing_loss
 from vmmoe_jax.model.network import Network
 from vmmoe_jax.registry import HEADS, LOSSES
 from vmmoe_jax.training.batches import batch_shapes
+from vmmoe_jax.training.cpu_compiler import cpu_options
 from vmmoe_jax.training.hardware import product_type
 from vmmoe_jax.training.optimizers import Schedule, optimizer_for
 from vmmoe_jax.training.sharding import ROWS, shard_like, weight_shapes
 
 _OWN_PREDICTION_STEPS = 4  # of the flow: scheduled sampling needs only a rough sample
-_COMPILER_OPTIONS: dict[str | None, dict[str, Any]] = {
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": cpu_matmul.COMPILER_OPTIONS,
     # XLA would join products that share an operand, and then copy each one's result out of the whole.
     "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
@@ -116,19 +118,20 @@ class Task:
         self.mesh = jax.tree.leaves(batch_shapes)[0].sharding.mesh
         self.schedule = Schedule.of(config.train)
         weights = weight_shapes(model_def, self.mesh)
+        platform = self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else ""
+        once = cpu_options(platform, model_def.parameters(), brief=True)
         self.state_shapes = shard_like(jax.eval_shape(self._new_state, weights, 0), weights, self.mesh)
 
         state = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         everywhere = NamedSharding(self.mesh, P())
-        self.init = jax.jit(self._init, out_shardings=state)
-        self.train_step = self._compiled(self._train_step, out_shardings=(state, everywhere), donate_argnums=0)
-        self.eval_step = self._compiled(self._eval_step, out_shardings=everywhere)
-
-    def _compiled(self, step: Callable[..., Any], **options: Any) -> jax.stages.Wrapped:
-        platform = self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else None
+        self.init = jax.jit(self._init, out_shardings=state, compiler_options=once)
+        jit = functools.partial(jax.jit, compiler_options=_COMPILER_OPTIONS.get(platform))
+        train_step, eval_step = self._train_step, self._eval_step
         if platform == "cpu":
-            step = cpu_matmul.with_cpu_products(step, bf16=product_type(self.config.train, platform) == "bfloat16")
-        return jax.jit(step, compiler_options=_COMPILER_OPTIONS.get(platform), **options)
+            bf16 = product_type(config.train, platform) == "bfloat16"
+            train_step, eval_step = (cpu_matmul.with_cpu_products(step, bf16=bf16) for step in (train_step, eval_step))
+        self.train_step = jit(train_step, out_shardings=(state, everywhere), donate_argnums=0)
+        self.eval_step = jit(eval_step, out_shardings=everywhere)
 
     def _train_step(self, state: TrainState, batch: Any, seed: Array, schedule: Schedule) -> tuple[TrainState, Metrics]:
         gradients, metrics, variables = self.gradients(state.weights, batch, prng.key(seed, state.step))
