@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from data_prep.errors import Incomplete, UserError, needs_extra
 from data_prep.files import local_path
 from data_prep.parts import Part
+from vmmoe_jax.allocator import use_one_arena
 from vmmoe_jax.config import load_config
 from vmmoe_jax.decoders.options import DecoderConfig
 from vmmoe_jax.settings import Overrides, parse_overrides
@@ -29,6 +30,7 @@ def prepare(sources: Any, out: PathLike, **options: Any) -> "Dataset":
     `sources` is a path, a spec, a list of those or of texts, or a dictionary of any of them by domain. The options
     are those of `embed`.
     """
+    use_one_arena()  # for the training that usually follows
     embed(sources, out, part=None, preview=False, **options)
     return _dataset(out)
 
@@ -101,6 +103,7 @@ def fit(
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UserError(f"callbacks is a list of functions, such as [print], not {callbacks!r:.60}")
 
+    use_one_arena()
     from vmmoe_jax.inference.stored import stored_model
     from vmmoe_jax.training import cluster, loop
 
@@ -219,6 +222,7 @@ def plan(
 def _dataset(data: Data) -> "Dataset":
     from data_prep.dataset import Dataset
 
+    use_one_arena()
     return data if isinstance(data, Dataset) else Dataset(local_path(data))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from data_prep.files import local_path
 from vmmoe_jax import api
+from vmmoe_jax.allocator import use_one_arena
 from vmmoe_jax.cli import call, command_parser, evaluate, generate
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def _vmmoe(*words: object) -> dict[str, Any]:
 
 
 def run(folder: Path) -> dict[str, Any]:
+    use_one_arena()
     data, run, bundle = (local_path(folder).absolute() / name for name in ("data", "run", "bundle"))
     result: dict[str, Any] = {"folder": str(folder)}
     result["data"] = _vmmoe("prepare", *SOURCES, "--out", data, "--encoder", ENCODER, "--max-concepts", CONCEPTS)
@@ -53,6 +55,7 @@ def run(folder: Path) -> dict[str, Any]:
 
 
 def render(result: dict[str, Any]) -> str:
+    use_one_arena()
     data, run, bundle = (shlex.quote(str(Path(result["folder"], name))) for name in ("data", "run", "bundle"))
     commands = [
         "Try next:",

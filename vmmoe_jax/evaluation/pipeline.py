@@ -16,6 +16,7 @@ from data_prep.errors import UserError
 from data_prep.files import local_path
 from data_prep.space import Space
 from data_prep.splits import held_out_split
+from vmmoe_jax.allocator import keep_freed_memory
 from vmmoe_jax.decoders.base import NEAREST, DecoderRequest, open_decoder
 from vmmoe_jax.decoders.nearest import Bank, DatasetBank
 from vmmoe_jax.decoders.options import DecodeOptions
@@ -33,7 +34,6 @@ from vmmoe_jax.inference.model import Model
 from vmmoe_jax.inference.options import Sampling
 from vmmoe_jax.inference.stored import holds_model, named, stored_bank, stored_centre, stored_space
 from vmmoe_jax.settings import grouped
-from vmmoe_jax.training.hardware import keep_freed_memory
 from vmmoe_jax.training.run import Run
 
 MAX_ROLLOUTS = 1024

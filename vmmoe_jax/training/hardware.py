@@ -1,10 +1,8 @@
-"""What the hardware can do: the makers' data sheets, a timed peak for the rest, and a CPU's allocator."""
+"""What the hardware can do: the makers' data sheets, and a timed peak for the rest."""
 
-import ctypes
 import functools
 import math
 import os
-import platform
 import resource
 import timeit
 from typing import Any, NamedTuple
@@ -15,8 +13,6 @@ import jax.numpy as jnp
 from data_prep.errors import UserError
 from vmmoe_jax.config import Platform, TrainConfig
 from vmmoe_jax.kernels.cpu_matmul import has_bf16
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 class Accelerator(NamedTuple):
@@ -87,12 +83,3 @@ def require_room(state: Any, batch: Any) -> None:
             f"the optimiser take {model / 1e9:,.1f} GB (model.width, model.layers, model.experts, mesh.fsdp), and "
             f"a batch {rows / 1e9:,.1f} GB (train.rows, train.row_length, loss.negatives)"
         )
-
-
-def keep_freed_memory() -> None:
-    """Call it before JAX starts its threads: only the main arena can hold a large block without mapping it."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

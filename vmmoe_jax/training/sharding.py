@@ -9,9 +9,9 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from data_prep.errors import UserError
+from vmmoe_jax.allocator import keep_freed_memory
 from vmmoe_jax.config import Config
 from vmmoe_jax.model.definition import Axes, ModelDef, Shapes
-from vmmoe_jax.training.hardware import keep_freed_memory
 
 AXES = ("data", "fsdp", "expert")
 AUTO = (AxisType.Auto,) * len(AXES)  # the compiler shards what is not spelled out. JAX's default varies by version

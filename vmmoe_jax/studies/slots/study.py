@@ -14,6 +14,7 @@ from data_prep.errors import UserError
 from data_prep.files import user_cache
 from data_prep.splits import Split, held_out_split
 from data_prep.token_states import TokenEncoder, TokenStates
+from vmmoe_jax.allocator import keep_freed_memory
 from vmmoe_jax.decoders.options import SLOTS_RECORD, slots_folder
 from vmmoe_jax.evaluation.report.charts import Series, chart, curve
 from vmmoe_jax.evaluation.report.page import write_page
@@ -22,7 +23,6 @@ from vmmoe_jax.studies.slots.codec import ThoughtSlots, save_slots
 from vmmoe_jax.studies.slots.config import MODES, SlotConfig
 from vmmoe_jax.studies.slots.model import END, UNSEEN
 from vmmoe_jax.studies.slots.training import Epochs, Vocabulary, train_autoencoder
-from vmmoe_jax.training.hardware import keep_freed_memory
 from vmmoe_jax.training.run import STUDY_RECORD, Folder, Study
 
 log = logging.getLogger(__name__)
