@@ -32,7 +32,8 @@ POSITIONS, ROLLOUTS = 3_000, 32  # of each domain
 SHORT = (
     "model.width=128 model.expert_width=64 model.sample_width=256 loss.negatives=256 train.steps=300 "
     "train.learning_rate=4e-3 train.dropout=0.2 train.weight_decay=0.3 train.validate_every=300 "
-    "train.validation_batches=1 train.checkpoint_every=150 train.log_every=150"
+    "train.validation_batches=1 train.checkpoint_every=150 train.log_every=150 "
+    "train.beta1=0.9 loss.pool_offset=2 loss.rerank_stride=1"
 )
 
 

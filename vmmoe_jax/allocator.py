@@ -8,15 +8,20 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 def use_one_arena() -> None:
     """Only the main arena can keep a large block. Call it before any thread starts: opening a data set starts many."""
-    _mallopt(_M_ARENA_MAX, 1)
+    _call("mallopt", _M_ARENA_MAX, 1)
 
 
 def keep_freed_memory() -> None:
     use_one_arena()
-    _mallopt(_M_MMAP_MAX, 0)
-    _mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    _call("mallopt", _M_MMAP_MAX, 0)
+    _call("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _mallopt(setting: int, value: int) -> None:
+def release_freed_memory() -> None:
+    """Hands back what has been kept, as between the stages of an evaluation."""
+    _call("malloc_trim", 0)
+
+
+def _call(function: str, *arguments: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(setting, value)
+        getattr(ctypes.CDLL(None), function)(*arguments)

@@ -12,8 +12,8 @@ from jaxtyping import Float, Float32, Int
 from data_prep.dataset import Dataset
 from data_prep.statistics import Statistics
 from vmmoe_jax import metrics
+from vmmoe_jax.allocator import release_freed_memory
 from vmmoe_jax.evaluation.early_exit import EarlyExitRanker
-from vmmoe_jax.evaluation.memory import release_freed_memory
 from vmmoe_jax.evaluation.pool import Pool, rows_with_target
 from vmmoe_jax.evaluation.ranking import (
     CLOSENESS_METRICS,

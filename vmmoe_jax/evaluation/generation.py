@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Float, Float32
 
 from data_prep.splits import Split
+from vmmoe_jax.allocator import release_freed_memory
 from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.evaluation.judge import CRITERIA, Judge, prompts_for
-from vmmoe_jax.evaluation.memory import release_freed_memory
 from vmmoe_jax.evaluation.middles import OPENINGS, Fitted, Middles, Spans
 from vmmoe_jax.evaluation.pool import Pool, domain_rng
 from vmmoe_jax.evaluation.report.tables import MODES

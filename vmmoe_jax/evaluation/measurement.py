@@ -14,9 +14,9 @@ from jaxtyping import Bool, Float32, Int, UInt64
 
 from data_prep.errors import UserError
 from data_prep.splits import Split
+from vmmoe_jax.allocator import release_freed_memory
 from vmmoe_jax.evaluation.baselines import Baselines, Choices, TrainingSplit, sample_moments
 from vmmoe_jax.evaluation.held_out import HeldOut
-from vmmoe_jax.evaluation.memory import release_freed_memory
 from vmmoe_jax.evaluation.pool import Pool, domain_rng, rows_with_target
 from vmmoe_jax.evaluation.ranking import Figures, closeness, ranking
 from vmmoe_jax.evaluation.sample import Position, positions_at
