@@ -21,11 +21,15 @@ def main() -> None:
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        columns = {}
-        for name, checkout in checkouts(args.other).items():
-            run = (args.out or Path(scratch)).resolve() / name
-            command = ["-m", "vmmoe_jax", "train", args.preset, "--data", args.data.resolve(), "--out", run]
-            cost = run_python(checkout, command, cache=Path(scratch, f"{name}.compiled"))  # empty: both compile
+        runs, columns = (args.out or Path(scratch)).resolve(), {}
+        command = ["-m", "vmmoe_jax", "train", args.preset, "--data", args.data.resolve(), "--out"]
+        # Both train first, with empty compilation caches: a child's peak memory would count what evaluating took here.
+        costs = {
+            name: run_python(checkout, [*command, runs / name], cache=Path(scratch, f"{name}.compiled"))
+            for name, checkout in checkouts(args.other).items()
+        }
+        for name, cost in costs.items():
+            run = runs / name
             lines = [json.loads(line) for line in (run / METRICS).read_text().splitlines()]
             # A run's own validation ranks among `loss.negatives`, which may differ. `evaluate` has one pool for both.
             scores = vmmoe_jax.evaluate(run, args.data, split="validation", rollouts=0)
