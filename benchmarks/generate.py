@@ -23,6 +23,8 @@ STEPS, OPENING, ROUNDS = 64, 8, 9
 
 def peer_generator(shape: ModelConfig, openings: np.ndarray, setting: peer.Setting) -> Callable[[int], object]:
     model = peer.Peer(shape, WIDTH, setting).eval()
+    if setting.bfloat16:
+        model.bfloat16()  # nothing trains, so it needs no master weights
     return lambda number: model.generate(openings[number], STEPS)
 
 

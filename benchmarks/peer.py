@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils import parametrize
 from transformers import MixtralConfig, MixtralModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -34,6 +35,13 @@ def settings(*, compiled: bool) -> list[Setting]:
     return found + [Setting("grouped_mm", precisions[-1], True)] * compiled  # eager experts break the graph
 
 
+class _InBfloat16(torch.nn.Module):
+    """Autocast passes `grouped_mm` by, which would then multiply in the type of the master weights."""
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.bfloat16()
+
+
 class Peer(torch.nn.Module):
     def __init__(self, model: ModelConfig, vector_width: int, setting: Setting) -> None:
         super().__init__()
@@ -53,6 +61,9 @@ class Peer(torch.nn.Module):
         self.into = torch.nn.Linear(vector_width, model.width, bias=False)
         self.out = torch.nn.Linear(model.width, vector_width, bias=False)
         self.to(DEVICE)
+        if setting.bfloat16 and setting.experts == "grouped_mm":
+            for layer, name in itertools.product(self.body.layers, ("gate_up_proj", "down_proj")):
+                parametrize.register_parametrization(layer.mlp.experts, name, _InBfloat16(), unsafe=True)
         if setting.compiled:
             self.body.compile()
 
