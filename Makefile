@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml requirements.txt requirements-gpu-compiler.txt
+$(INSTALLED): pyproject.toml requirements.txt requirements-gpu-compiler.txt .python-version
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements.txt --editable '.[decode,tfds,dev]'
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/gpu-compiler --requirement requirements-gpu-compiler.txt

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from data_prep.errors import needs_extra
 from data_prep.mapped import MappedFiles
@@ -20,8 +20,6 @@ ATTENTION = "vmmoe_short_texts"
 PLAIN_ATTENTION = {"bert", "distilbert", "roberta", "xlm-roberta", "t5"}  # no window, cap, sink or shared keys
 MOST_POSITIONS = 514  # a model for longer texts keeps flash attention, which never holds all the scores
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # oneDNN and PyTorch each keep the kernels of 1,024 shapes, at 0.6 MB each. Sorted batches need only the latest few.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
@@ -95,7 +93,7 @@ transformers.AttentionInterface.register(ATTENTION, _attention)
 transformers.AttentionMaskInterface.register(ATTENTION, eager_mask)
 
 
-def map_over_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_over_cores[Item, Result](function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Gives each core whole items, which is quicker than dividing every small kernel among all of them."""
     threads = torch.get_num_threads()
     if (streams := min(threads, len(items), MOST_STREAMS)) < 2:

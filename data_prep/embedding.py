@@ -88,6 +88,6 @@ class Embedding:
         if not (finite := np.isfinite(rows["vector"]).all(axis=1)).all():
             raise UserError(
                 f"{self._encoder.space.encoder} gave a vector that is not finite, or is too large for float16, "
-                f"for {texts[finite.argmin()][:80]!r}"
+                f"for {texts[int(finite.argmin())][:80]!r}"
             )
         return rows

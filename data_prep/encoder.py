@@ -128,7 +128,7 @@ class SentenceEncoder(SentenceTokenizer):
         if (overlong := np.flatnonzero(lengths > self.space.max_tokens)).size:
             raise UserError(
                 f"a text of {lengths[overlong[0]]} tokens is over the encoder's budget of {self.space.max_tokens}, "
-                f"so split it into concepts first: {texts[overlong[0]][:60]!r}"
+                f"so split it into concepts first: {texts[int(overlong[0])][:60]!r}"
             )
         return tokens, list(batches_by_length(lengths, BATCH_TOKENS[self._device.type]))
 

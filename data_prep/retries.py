@@ -6,7 +6,6 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
 
 import tenacity
 
@@ -14,8 +13,6 @@ from data_prep.errors import Transient, UserError
 
 log = logging.getLogger(__name__)
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 ATTEMPTS, FIRST_WAIT = 6, 0.5  # seconds, doubled after each attempt
 # A FUSE daemon that dies gives ECONNABORTED to the calls under way, and ENOTCONN to later ones.
@@ -66,7 +63,7 @@ def first_line(error: BaseException | None) -> str:
     return re.split(r"\n| \[(?:source locations|tensorstore_spec|os_error_code)", str(root))[0][:600] or repr(root)
 
 
-def retried(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def retried[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For work that may be repeated. A failure that outlasts the attempts is raised as `Transient`."""
 
     @functools.wraps(function)

@@ -1,6 +1,6 @@
 # The image for gke.sh. From the checkout's root: docker build --platform linux/amd64 -f launch/Dockerfile -t IMAGE .
 # For GPUs add --build-arg EXTRA=cuda (CUDA 13) or EXTRA=cuda12.
-FROM python:3.11-slim
+FROM python:3.14-slim
 WORKDIR /vmmoe
 COPY pyproject.toml requirements.txt README.md ./
 COPY configs configs

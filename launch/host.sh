@@ -26,7 +26,7 @@ install_vmmoe() {
     uv=$home/uv/bin/uv
     [[ -x $uv ]] || run python3 -m pip install --quiet --upgrade --target "$home/uv" uv
   fi
-  run "$uv" venv --quiet --allow-existing --python 3.11 "$env"
+  run "$uv" venv --quiet --allow-existing --python 3.14 "$env"
   run "$uv" pip install --quiet --python "$env" -c "$checkout/requirements.txt" --editable "${checkout}[$extra]"
   run touch "$env/installed"
 } >&2

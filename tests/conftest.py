@@ -5,16 +5,13 @@ import gc
 import io
 import json
 import os
-from importlib.metadata import version
 
 import numpy as np
 import pytest
 
 # Test programs are tiny, so compiling them is most of the cost. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if version("jaxlib").startswith("0.10."):  # the older emitters take a third of the time. An unknown flag is fatal
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("VMMOE_TEST_PLATFORMS", "cpu")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 import jax

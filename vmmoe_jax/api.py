@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from data_prep.errors import Incomplete, UserError, needs_extra
 from data_prep.files import local_path
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from data_prep.space import Encoder, Space
     from vmmoe_jax.inference.model import Model
 
-PathLike: TypeAlias = str | Path
-Data: TypeAlias = "Dataset | PathLike"
-Stored: TypeAlias = "Model | PathLike"  # a model, a run or a bundle
-Result: TypeAlias = dict[str, Any]  # what the command of that name prints with --json
+type PathLike = str | Path
+type Data = Dataset | PathLike
+type Stored = Model | PathLike  # a model, a run or a bundle
+type Result = dict[str, Any]  # what the command of that name prints with --json
 
 
 def prepare(sources: Any, out: PathLike, **options: Any) -> "Dataset":

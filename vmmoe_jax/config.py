@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from importlib import resources
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_type_hints
+from typing import Any, Literal, Self, get_type_hints
 
 from data_prep.errors import UserError
 from vmmoe_jax.registry import HEADS, LOSSES, MIXERS, OPTIMIZERS, ROUTERS
@@ -31,11 +31,9 @@ from vmmoe_jax.settings import (
 )
 
 Platform = Literal["cpu", "gpu", "tpu"]
-Matmul = Literal["looped", "batched", "triton", "ragged_dot", "megablox"]
-Attention = Literal["xla", "cudnn", "triton"]
+Matmul = Literal["looped", "batched", "mosaic", "ragged_dot", "megablox"]
+Attention = Literal["xla", "cudnn"]
 Dispatch = Literal["ragged_all_to_all", "all_gather"]
-
-Settings = TypeVar("Settings")
 
 
 @dataclass(frozen=True)
@@ -254,7 +252,7 @@ class Config(Sections):
             key: settings[key] for key in sorted(settings, key=lambda k: order.get(k.partition(".")[0], len(order)))
         }
 
-    def read(self, settings_class: type[Settings]) -> Settings:
+    def read[Settings](self, settings_class: type[Settings]) -> Settings:
         """A part's `Settings`, filled from its keys."""
         declared = declared_keys(settings_class)
         given = {key: value for key, value in self.parts.items() if key in declared}

@@ -4,12 +4,10 @@ import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from data_prep.errors import UserError
 from data_prep.registry import Registry
-
-Part = TypeVar("Part")
 
 
 def _built_in(kind: str, package: str, **places: str) -> Registry:
@@ -33,7 +31,7 @@ BASELINES = _built_in(
 _BY_KIND = {each.kind: each for each in (HEADS, LOSSES, MIXERS, ROUTERS, OPTIMIZERS, DECODERS, BASELINES)}
 
 
-def register(kind: str, name: str, *, settings: type | None = None) -> Callable[[Part], Part]:
+def register[Part](kind: str, name: str, *, settings: type | None = None) -> Callable[[Part], Part]:
     """A decorator that makes a head, loss, mixer, router, optimizer, baseline, decoder or source known as `name`.
 
     A class declares its config keys as a dataclass in its attribute `Settings`. A function gives that as `settings`.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import scipy.linalg
@@ -40,9 +40,9 @@ SAMPLE_CONCEPTS = 150_000
 WINDOW = 256
 CONCEPTS_AT_ONCE = 4_096 - WINDOW  # and up to a window more
 
-Vectors: TypeAlias = Float32[np.ndarray, "n width"]
-Setting: TypeAlias = Mapping[str, Any]  # an entry of a baseline's grid, and the whitening's `shrinkage`
-Choices: TypeAlias = dict[str, dict[str, Setting]]  # by baseline, then by metric
+type Vectors = Float32[np.ndarray, "n width"]
+type Setting = Mapping[str, Any]  # an entry of a baseline's grid, and the whitening's `shrinkage`
+type Choices = dict[str, dict[str, Setting]]  # by baseline, then by metric
 
 
 class TrainingSplit(NamedTuple):
@@ -125,7 +125,8 @@ class Baselines:
 
     def tune(self, validation: Pool, rng: np.random.Generator) -> Choices:
         """The best settings for a sample of the pool's positions, ranked against all of its candidates."""
-        rows, choices = np.sort(rng.permutation(validation.positions)[:TUNING_POSITIONS]), Choices()
+        rows = np.sort(rng.permutation(validation.positions)[:TUNING_POSITIONS])
+        choices: Choices = {}
         trial = _Trial(validation, rows, self._statistics)
         for name, baseline in self._fitted.items():
             shrinkages = [None] if getattr(baseline, "constant", False) else SHRINKAGES

@@ -192,7 +192,7 @@ class TextStages:
                 rated.append(ratings)
         if rated:
             result["judge"] = {"name": judge.name} | judge_scores(sample, np.stack(rated))
-            if np.isnan(rated).all():
+            if np.isnan(np.stack(rated)).all():
                 raise UserError(
                     f"the judge {judge.name} never gave a rating from 1 to 5: try an instruction-tuned model"
                 )

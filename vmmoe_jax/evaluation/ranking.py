@@ -1,7 +1,7 @@
 """Every metric at every position, and paired bootstrap intervals. Models and baselines all pass through here."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int
@@ -19,8 +19,8 @@ METRICS = (*CLOSENESS_METRICS, *RANKING_METRICS)
 BLOCK = 256
 _SCORES_IN_CACHE = 2**17
 
-Figures: TypeAlias = dict[str, Float[np.ndarray, " positions"]]  # by metric
-Scorer: TypeAlias = Callable[[Any], Float32[np.ndarray, "queries candidates"]]
+type Figures = dict[str, Float[np.ndarray, " positions"]]  # by metric
+type Scorer = Callable[[Any], Float32[np.ndarray, "queries candidates"]]
 RESAMPLES = 2_000
 CONFIDENCE = 0.95
 MIN_DOCUMENTS = 10

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float32
@@ -13,8 +13,8 @@ from vmmoe_jax import metrics
 from vmmoe_jax.decoders.nearest import Bank
 from vmmoe_jax.evaluation.sample import CEILING, FLOOR, Sample
 
-Vectors: TypeAlias = Float32[np.ndarray, "n width"]
-RoundTrip: TypeAlias = Callable[[Vectors], tuple[list[str], Vectors]]  # the texts, and their own vectors
+type Vectors = Float32[np.ndarray, "n width"]
+type RoundTrip = Callable[[Vectors], tuple[list[str], Vectors]]  # the texts, and their own vectors
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What is read off the backbone. Each head owns its settings, parameters, loss and metrics."""
 
 import math
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from vmmoe_jax.model.inputs import Batch
 from vmmoe_jax.model.layers import Vectors
 from vmmoe_jax.model.network import Outputs
 
-Tree = TypeVar("Tree")
 PerPosition = Float[Array, "rows length"]
 Loss = tuple[PerPosition, dict[str, PerPosition]]  # with its weights applied, and the metrics to log
 
@@ -39,7 +38,7 @@ class SomeRows(NamedTuple):
     picks: Int[Array, " groups"]
     stride: int
 
-    def take(self, by_rows: Tree) -> Tree:
+    def take[Tree](self, by_rows: Tree) -> Tree:
         def of_array(array: Array) -> Array:
             groups = array.reshape(len(self.picks), self.stride, *array.shape[1:])
             return jax.lax.optimization_barrier(jax.vmap(lambda group, row: group[row])(groups, self.picks))

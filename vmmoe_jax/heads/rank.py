@@ -18,7 +18,7 @@ from vmmoe_jax import metrics
 from vmmoe_jax.config import Config
 from vmmoe_jax.heads import Loss, PerPosition, Targets
 from vmmoe_jax.heads.mean import Candidates, CopyPath, MeanSettings
-from vmmoe_jax.kernels import Placement
+from vmmoe_jax.kernels import MOSAIC_TILE, Placement
 from vmmoe_jax.metrics import unit, weighted_sum
 from vmmoe_jax.model.layers import AttentionMask, Vectors, linear, top_k
 from vmmoe_jax.model.network import Outputs
@@ -259,14 +259,13 @@ def pool_scores(
     if len(pools) == 1:
         return _inner_products(x.reshape(rows * length, -1), pools[0]).reshape(rows, length, -1)
     devices = placement.mesh.size if placement.mesh else 1
-    if placement.matmul != "triton" or math.gcd(length, *pools.shape[1:]) % 16 or rows % devices:
+    if placement.matmul != "mosaic" or math.gcd(length, *pools.shape[1:]) % MOSAIC_TILE or rows % devices:
         return _inner_products(x, pools[pool])  # at the price of a copy of the pool for every row
     from vmmoe_jax.kernels.pallas_gpu import tiled_scores  # Pallas is slow to import
 
     def on_device(x: Array, pool: Array, pools: Array) -> Array:
-        tile = math.gcd(length, 128)
-        scores = tiled_scores(x.reshape(-1, tile, x.shape[2]), pools, jnp.repeat(pool, length // tile))
-        return scores.reshape(len(x), length, -1)
+        tiles, owner = x.reshape(-1, MOSAIC_TILE, x.shape[2]), jnp.repeat(pool, length // MOSAIC_TILE)
+        return tiled_scores(tiles, pools, owner).reshape(len(x), length, -1)
 
     return placement.by_rows(on_device, x, pool, shared=(pools,))
 

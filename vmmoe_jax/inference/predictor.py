@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,7 +28,6 @@ _TOP_K_GROUP = 8
 _CANDIDATES_A_CALL = 1024
 _SAMPLES_A_CALL = 1024
 
-Outputs = TypeVar("Outputs")
 Samples = Float32[np.ndarray, "n drafts width"]
 
 
@@ -193,7 +192,7 @@ class Predictor:
             start += size
 
 
-def require_numbers(outputs: Outputs) -> Outputs:
+def require_numbers[Outputs](outputs: Outputs) -> Outputs:
     """The weights and the inputs were finite, so a NaN here is an overflow."""
     if any(np.isnan(part).any() for part in jax.tree.leaves(outputs)):
         raise UserError("the model's output is not a number: is the temperature or the guidance huge?")

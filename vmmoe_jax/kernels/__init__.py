@@ -12,6 +12,7 @@ from vmmoe_jax.config import Attention, Dispatch, Matmul, Platform, TrainConfig
 
 # Off TPU, `ragged_dot` multiplies every row by every expert and masks the result.
 PLAIN_MATMUL: dict[Platform, Matmul] = {"cpu": "looped", "gpu": "batched", "tpu": "ragged_dot"}
+MOSAIC_TILE = 128  # the rows that a GPU's kernels multiply at once
 
 
 @jax.tree_util.register_static
@@ -39,12 +40,3 @@ class Placement:
         rows = P(self.mesh.axis_names)
         specs = (rows,) * len(arrays) + (P(),) * len(shared)
         return jax.shard_map(kernel, mesh=self.mesh, in_specs=specs, out_specs=rows, check_vma=False)(*arrays, *shared)
-
-
-def interpreted_on_cpu(launch: Callable[..., Any], *inputs: Any) -> Any:
-    """`launch(*inputs, interpret=)`, so that a CPU can test a Pallas kernel."""
-    return jax.lax.platform_dependent(
-        *inputs,
-        cpu=lambda *inputs: launch(*inputs, interpret=True),
-        default=lambda *inputs: launch(*inputs, interpret=False),
-    )

@@ -1,11 +1,9 @@
-"""Attention through the kernels that keep its logits out of a GPU's memory. `model/layers.py` has the plain one."""
-
-import functools
+"""Attention through cuDNN, which keeps its logits out of a GPU's memory. `model/layers.py` has the plain one."""
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-from vmmoe_jax.kernels import Placement, interpreted_on_cpu
+from vmmoe_jax.kernels import Placement
 
 ByPosition = Float[Array, "rows length heads head_width"]
 Windows = Int[Array, "rows length"]
@@ -15,8 +13,7 @@ def fused_attention(
     query: ByPosition, key: ByPosition, value: ByPosition, sequence_id: Windows, placement: Placement
 ) -> ByPosition:
     """Causal, and inside each window."""
-    kernel = functools.partial(interpreted_on_cpu, _triton)
-    return placement.by_rows(_cudnn if placement.attention == "cudnn" else kernel, query, key, value, sequence_id)
+    return placement.by_rows(_cudnn, query, key, value, sequence_id)
 
 
 def same_window(sequence_id: Windows) -> Bool[Array, "rows 1 length length"]:
@@ -26,9 +23,3 @@ def same_window(sequence_id: Windows) -> Bool[Array, "rows 1 length length"]:
 def _cudnn(query: ByPosition, key: ByPosition, value: ByPosition, sequence_id: Windows) -> ByPosition:
     mask = same_window(sequence_id)
     return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True, implementation="cudnn")
-
-
-def _triton(query: ByPosition, key: ByPosition, value: ByPosition, sequence_id: Windows, *, interpret: bool) -> Array:
-    from jax.experimental.pallas.ops.gpu.attention import mha  # JAX's FlashAttention. Pallas is slow to import
-
-    return mha(query, key, value, sequence_id, query.shape[-1] ** -0.5, causal=True, interpret=interpret)

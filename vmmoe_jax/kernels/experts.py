@@ -15,9 +15,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from vmmoe_jax.config import Matmul
-from vmmoe_jax.kernels import interpreted_on_cpu
+from vmmoe_jax.kernels import MOSAIC_TILE
 
-_LARGEST_TILE: dict[Matmul, int] = {"looped": 64, "batched": 512, "triton": 128, "ragged_dot": 1, "megablox": 1}
+_LARGEST_TILE: dict[Matmul, int] = {"looped": 64, "batched": 512, "ragged_dot": 1, "megablox": 1}
 _TILES_AT_ONCE = (8, 2, 1)
 _FEW_ROWS, _LARGE_MATRIX = 16, 2**15  # for each expert
 
@@ -135,16 +135,17 @@ def tile_rows(kernel: Matmul, *, rows: int, experts: int) -> int:
     """The largest power of two that the kernel gains from, while an expert's average run still spans two tiles.
 
     Below 8 rows a product only waits for its matrix, so a smaller tile would read that more often and save nothing.
-    Triton multiplies no fewer than 16.
     """
-    wanted = max(rows // (2 * experts), 16 if kernel == "triton" else min(rows, 8))
+    if kernel == "mosaic":
+        return MOSAIC_TILE
+    wanted = max(rows // (2 * experts), min(rows, 8))
     return min(_LARGEST_TILE[kernel], 1 << wanted.bit_length() - 1)
 
 
 def _grouped_swiglu(
     x: Float[Array, "rows width"], weights: ExpertWeights, sizes: Int[Array, " experts"], *, kernel: Matmul, tile: int
 ) -> Float[Array, "rows width"]:
-    """`rows` and all `sizes` are multiples of `tile`. Rows past the last run give zero, and get no gradient."""
+    """`rows` and all `sizes` are multiples of `tile`. Rows past the last run may give anything, in either pass."""
     if kernel in ("ragged_dot", "megablox"):
         # A native kernel may leave those rows unwritten, in either pass.
         used = (jnp.arange(len(x)) < sizes.sum())[:, None]
@@ -158,7 +159,7 @@ def _grouped_swiglu(
         return _looped(x, weights, sizes, tile)
     owner = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(0, len(x), tile), side="right", method="compare_all")
     tiles = x.reshape(-1, tile, x.shape[-1])
-    if kernel == "triton":
+    if kernel == "mosaic":
         from vmmoe_jax.kernels.pallas_gpu import tiled_swiglu  # Pallas is slow to import
 
         return tiled_swiglu(tiles, *weights, owner).reshape(x.shape)
@@ -169,10 +170,8 @@ def _megablox(x: Array, weights: Array, sizes: Array) -> Array:
     """JAX's own grouped matmul for a TPU (Gale et al., 2023)."""
     from jax.experimental.pallas.ops.tpu.megablox import gmm
 
-    def launch(*inputs: Array, interpret: bool) -> Array:
-        return gmm(*inputs, x.dtype, _megablox_tiling, interpret=interpret)
-
-    return interpreted_on_cpu(launch, x, weights, sizes)
+    launch = functools.partial(gmm, preferred_element_type=x.dtype, tiling=_megablox_tiling)
+    return lax.platform_dependent(x, weights, sizes, cpu=functools.partial(launch, interpret=True), default=launch)
 
 
 def _megablox_tiling(rows: int, inner: int, outer: int) -> tuple[int, int, int]:

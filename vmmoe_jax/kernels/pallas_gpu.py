@@ -1,125 +1,257 @@
-"""The experts as Pallas kernels for a GPU, through Triton. They read each tile's matrix in place, and apply the SwiGLU
-and its gradient to a product while that is still in registers.
+"""The experts as Pallas kernels for a Hopper GPU, through Mosaic GPU. They read each tile's matrix in place, and apply
+the SwiGLU and its gradient to a product while that is still in registers.
 
-They have been compiled and interpreted, and have not run on a GPU. `training/autotune.py` checks them before use.
+All are one persistent, warp-specialised matmul, `_launch`. A warpgroup fetches operands, and two multiply half a tile
+each. Unused tiles are skipped, and their rows are left unwritten.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from vmmoe_jax.kernels import interpreted_on_cpu
+from vmmoe_jax.kernels import MOSAIC_TILE as TILE
 
 Tiles = Float[Array, "tiles tile _"]
-Owners = Int[Array, " tiles"]  # each tile's matrix, or the number of matrices for an unused tile
+Owners = Int[Array, " tiles"]  # each tile's matrix. Unused tiles come last, and have the number of matrices
 Ref = Any
 
-_BLOCK = 128  # the most rows and columns in one product
-_DEPTH_BYTES = 128  # of a row, at each turn of the sum. Three turns' operands are in shared memory at once
-_dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+_SIDE = 64  # a warpgroup's rows, the depth of a step of the sum, and the columns in a store
+_WIDEST = 256  # columns of float32 that a warpgroup has registers for
+_SHARED_SQUARES = 28  # of `_SIDE` by `_SIDE` in bf16, that fit in shared memory
+_STORES = 2  # that a warpgroup has in flight
+_SWIZZLED = (plgpu.TilingTransform((8, _SIDE)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
-def _launch(kernel: Callable[..., None], grid: tuple[int, ...], shapes: Sequence[Any], *inputs: Array) -> list[Array]:
-    def launch(*inputs: Array, interpret: bool) -> list[Array]:
-        outputs = [jax.ShapeDtypeStruct(shape, inputs[0].dtype) for shape in shapes]
-        params = triton.CompilerParams(num_warps=8, num_stages=3)
-        return pl.pallas_call(kernel, outputs, grid=grid, compiler_params=params, interpret=interpret)(*inputs)
+class _Operand(NamedTuple):
+    """A strip of a matrix, which a sum runs along."""
 
-    return interpreted_on_cpu(launch, *inputs)
+    matrix: Ref
+    sum_axis: int
+    width: int
+    block: Any  # the strip's place, in widths
+    first_step: Any = 0
 
+    def spec(self) -> Any:
+        def ordered(along: Any, across: Any) -> tuple[Any, Any]:
+            return (across, along) if self.sum_axis else (along, across)
 
-def _products(tiles: Ref, weights: Ref, owner: Ref, *columns: Any, transposed: bool = False) -> list[Array]:
-    """Inside a kernel: this program's tile times some blocks of its matrix's columns, in float32."""
-    number, (_, rows, inner) = pl.program_id(1), tiles.shape
-    matrix, depth = owner[number], math.gcd(inner, _DEPTH_BYTES // tiles.dtype.itemsize)
+        def place(step: Array) -> tuple[Any, Any]:
+            return ordered(self.first_step + step, self.block)
 
-    def add(turn: Array, totals: list[Array]) -> list[Array]:
-        along = pl.ds(turn * depth, depth)
-        left = tiles[number, :, along]
-        rights = [weights[matrix, own, along].T if transposed else weights[matrix, along, own] for own in columns]
-        return [total + _dot(left, right) for total, right in zip(totals, rights, strict=True)]
-
-    turns = (matrix < weights.shape[0]).astype(jnp.int32) * (inner // depth)
-    return jax.lax.fori_loop(jnp.int32(0), turns, add, [jnp.zeros((rows, own.size), jnp.float32) for own in columns])
+        return plgpu.BlockSpec(ordered(_SIDE, self.width), place, transforms=_SWIZZLED)
 
 
-def _over_blocks(kernel: Callable[..., None], width: int, out_widths: Sequence[int], *inputs: Array) -> list[Array]:
-    """`kernel(columns, *inputs, *outputs)`, for each tile and each block of `width` columns."""
-    (count, rows, _), size = inputs[0].shape, math.gcd(width, _BLOCK)
+class _Job(NamedTuple):
+    """`left` times each of `rights`. The products, with any blocks that it `reads`, become those that it `writes`."""
 
-    def program(*refs: Ref) -> None:
-        kernel(pl.ds(pl.program_id(0) * size, size), *refs)
-
-    return _launch(program, (width // size, count), [(count, rows, out) for out in out_widths], *inputs)
-
-
-def _write(out: Ref, columns: Any, block: Array) -> None:
-    out[pl.program_id(1), :, columns] = block.astype(out.dtype)
+    left: _Operand
+    rights: Sequence[_Operand]
+    steps: Any
+    writes: Sequence[Ref]
+    reads: Sequence[Ref] = ()
 
 
+def _launch(
+    job: Callable[..., _Job],
+    count: Array | int,
+    inputs: Sequence[Array],
+    shapes: Sequence[tuple[int, ...]],
+    epilogue: Callable[..., Sequence[Array]] = lambda *products: products,
+) -> list[Array]:
+    """Runs `job(number, *inputs, *outputs)` for `count` numbers."""
+    dtype, device = inputs[0].dtype, jax.sharding.get_abstract_mesh().abstract_device
+    cores = device.num_cores if device and device.num_cores else getattr(jax.local_devices()[0], "core_count", 1)
+
+    def kernel(count: Ref, *refs: Ref) -> None:
+        like = job(0, *refs)
+        width, operands = like.rights[0].width, (like.left, *like.rights)
+        room = _SHARED_SQUARES - 2 * _STORES - 2 * len(like.reads) * width // _SIDE
+        stages = min(room * _SIDE // sum(operand.width for operand in operands), 5)
+
+        def scoped(buffers: Any, outbox: Ref, inbox: Sequence[Ref], arrived: Ref) -> None:
+            @pl.loop(lax.axis_index("core"), count[0], step=cores)
+            def _(number: Array) -> None:
+                own = job(number, *refs)
+                finish = functools.partial(_finish, own, epilogue, outbox, inbox, arrived)
+                _pipeline(own, stages, finish)(own.left.matrix, *(r.matrix for r in own.rights), allocations=buffers)
+
+        pl.run_scoped(
+            scoped,
+            _pipeline(like, stages, None).get_allocations(*(operand.matrix for operand in operands)),
+            plgpu.SMEM((2, _STORES, _SIDE, _SIDE), dtype, transforms=_SWIZZLED),
+            [plgpu.SMEM((2, _SIDE, width), dtype, transforms=_SWIZZLED) for _ in like.reads],
+            plgpu.Barrier(num_arrivals=max(len(like.reads), 1), num_barriers=2),
+            collective_axes="warpgroup",
+        )
+        plgpu.wait_smem_to_gmem(0)
+
+    outputs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    layout: dict[str, Any] = {"grid": (cores,), "grid_names": ("core",), "num_threads": 3, "thread_name": "warpgroup"}
+    call = plgpu.kernel(kernel, out_type=outputs, compiler_params=plgpu.CompilerParams(approx_math=True), **layout)
+    return call(jnp.int32(count).reshape(1), *inputs)
+
+
+def _own_rows() -> Any:
+    return pl.ds(lax.axis_index("warpgroup") * _SIDE, _SIDE)
+
+
+def _pipeline(job: _Job, stages: int, finish: Callable[..., None] | None) -> Any:
+    def step(_: Any, left: Ref, *rest: Any) -> Any:
+        *rights, totals = rest
+        left = left.at[_own_rows()] if job.left.sum_axis else left.at[:, _own_rows()].transpose((1, 0))
+        for total, right, operand in zip(totals, rights, job.rights, strict=True):
+            plgpu.wgmma(total, left, right.transpose((1, 0)) if operand.sum_axis else right)
+        plgpu.wgmma_wait(0)  # before the operands' place is given up. The other warpgroup fills the gap
+        return totals
+
+    return plgpu.emit_pipeline_warp_specialized(
+        step,
+        grid=(job.steps,),
+        in_specs=[operand.spec() for operand in (job.left, *job.rights)],
+        max_concurrent_steps=stages,
+        num_compute_wgs=2,
+        wg_axis="warpgroup",
+        memory_registers=40,
+        compute_context=finish,
+    )
+
+
+def _finish(
+    job: _Job, epilogue: Callable[..., Any], outbox: Ref, inbox: Sequence[Ref], arrived: Ref, add_up: Callable[..., Any]
+) -> None:
+    """A multiplying warpgroup's share of a job."""
+    half, width = lax.axis_index("warpgroup"), job.rights[0].width
+    for block, box in zip(job.reads, inbox, strict=True):
+        plgpu.copy_gmem_to_smem(block.at[_own_rows()], box.at[half], arrived.at[half])
+
+    def multiply(*totals: Ref) -> list[Array]:
+        add_up(totals)
+        return [total[...] for total in totals]
+
+    products = pl.run_scoped(multiply, *[plgpu.ACC((_SIDE, width)) for _ in job.rights])
+    if job.reads:
+        plgpu.barrier_wait(arrived.at[half])
+    stores = 0
+    for start in range(0, width, _SIDE):
+        columns = slice(start, start + _SIDE)
+        read = [box[half, :, columns].astype(jnp.float32) for box in inbox]
+        for block, result in zip(job.writes, epilogue(*(x[:, columns] for x in products), *read), strict=True):
+            plgpu.wait_smem_to_gmem(_STORES - 1 if stores else 0, wait_read_only=True)
+            outbox[half, stores % _STORES] = result.astype(outbox.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(outbox.at[half, stores % _STORES], block.at[_own_rows(), columns])
+            stores += 1
+
+
+class _Block(NamedTuple):
+    """Some columns of one tile."""
+
+    tile: Array
+    number: Array
+    width: int
+
+    def of(self, tiles: Ref, half: int = 0) -> Ref:
+        return tiles.at[self.tile, :, pl.ds(self.number * self.width + half * tiles.shape[2] // 2, self.width)]
+
+
+def _by_blocks(
+    tiles: Tiles,
+    weights: Array,
+    owner: Owners,
+    *,
+    transposed: bool,
+    places: Callable[..., tuple[Sequence[Ref], ...]],
+    out_widths: Sequence[int],
+    saved: Sequence[Tiles] = (),
+    halves: int = 1,
+    **options: Any,
+) -> list[Tiles]:
+    """Each used tile times its own matrix, or each of its `halves`. `places(block, *saved, *outputs)` is where."""
+    columns = weights.shape[1 if transposed else 2] // halves
+    width = math.gcd(columns, _WIDEST // (halves + len(saved)))
+    blocks = columns // width
+
+    def job(number: Array, tiles: Ref, weights: Ref, owner: Ref, *rest: Ref) -> _Job:
+        block = _Block(lax.div(number, blocks), lax.rem(number, blocks), width)
+        matrix = weights.at[owner[block.tile]]
+        rights = [_Operand(matrix, int(transposed), width, block.number + half * blocks) for half in range(halves)]
+        return _Job(_Operand(tiles.at[block.tile], 1, TILE, 0), rights, tiles.shape[2] // _SIDE, *places(block, *rest))
+
+    shapes = [(len(tiles), TILE, out) for out in out_widths]
+    return _launch(job, (owner < len(weights)).sum() * blocks, [tiles, weights, owner, *saved], shapes, **options)
+
+
+@functools.partial(jax.jit, static_argnames="transposed")  # so that all layers share one lowering
 def _product(tiles: Tiles, weights: Array, owner: Owners, *, transposed: bool) -> Tiles:
-    def kernel(columns: Any, tiles: Ref, weights: Ref, owner: Ref, out: Ref) -> None:
-        _write(out, columns, *_products(tiles, weights, owner, columns, transposed=transposed))
+    def places(block: _Block, out: Ref) -> tuple[list[Ref]]:
+        return ([block.of(out)],)
 
-    width = weights.shape[1 if transposed else 2]
-    return _over_blocks(kernel, width, [width], tiles, weights, owner)[0]
+    widths = [weights.shape[1 if transposed else 2]]
+    return _by_blocks(tiles, weights, owner, transposed=transposed, places=places, out_widths=widths)[0]
 
 
+def _sigmoid(x: Array) -> Array:
+    return 0.5 + 0.5 * jnp.tanh(0.5 * x)  # one instruction, where a division takes many
+
+
+@jax.jit
 def _up(tiles: Tiles, up: Array, owner: Owners) -> list[Tiles]:
     """The gate and value side by side, which the gradient needs, and their SwiGLU."""
-    width = up.shape[2] // 2
 
-    def kernel(gates: Any, tiles: Ref, up: Ref, owner: Ref, both: Ref, hidden: Ref) -> None:
-        values = pl.ds(gates.start + width, gates.size)
-        gate, value = _products(tiles, up, owner, gates, values)
-        _write(both, gates, gate)
-        _write(both, values, value)
-        _write(hidden, gates, gate * jax.nn.sigmoid(gate) * value)
+    def places(block: _Block, both: Ref, hidden: Ref) -> tuple[list[Ref]]:
+        return ([block.of(both), block.of(both, 1), block.of(hidden)],)
 
-    return _over_blocks(kernel, width, [2 * width, width], tiles, up, owner)
+    def epilogue(gate: Array, value: Array) -> tuple[Array, ...]:
+        return gate, value, gate * _sigmoid(gate) * value
+
+    widths = up.shape[2], up.shape[2] // 2
+    return _by_blocks(tiles, up, owner, transposed=False, places=places, out_widths=widths, halves=2, epilogue=epilogue)
 
 
+@jax.jit
 def _back_through_down(d_out: Tiles, down: Array, owner: Owners, both: Tiles) -> Tiles:
     """And through the SwiGLU: the gradient of `both`."""
-    width = down.shape[1]
 
-    def kernel(gates: Any, d_out: Ref, down: Ref, owner: Ref, both: Ref, d_both: Ref) -> None:
-        values = pl.ds(gates.start + width, gates.size)
-        (d_hidden,) = _products(d_out, down, owner, gates, transposed=True)
-        gate, value = (both[pl.program_id(1), :, half].astype(jnp.float32) for half in (gates, values))
-        sigmoid = jax.nn.sigmoid(gate)
-        _write(d_both, gates, d_hidden * value * sigmoid * (1 + gate * (1 - sigmoid)))
-        _write(d_both, values, d_hidden * gate * sigmoid)
+    def places(block: _Block, both: Ref, d_both: Ref) -> tuple[list[Ref], ...]:
+        return tuple([block.of(tiles), block.of(tiles, 1)] for tiles in (d_both, both))
 
-    return _over_blocks(kernel, width, [2 * width], d_out, down, owner, both)[0]
+    def epilogue(d_hidden: Array, gate: Array, value: Array) -> tuple[Array, ...]:
+        sigmoid = _sigmoid(gate)
+        return d_hidden * value * sigmoid * (1 + gate * (1 - sigmoid)), d_hidden * gate * sigmoid
+
+    options: dict[str, Any] = {"out_widths": both.shape[2:], "saved": [both], "epilogue": epilogue}
+    return _by_blocks(d_out, down, owner, transposed=True, places=places, **options)[0]
 
 
+@functools.partial(jax.jit, static_argnames="experts")
 def _weight_gradient(tiles: Tiles, d_out: Tiles, owner: Owners, experts: int) -> Array:
     """`owner` is sorted."""
-    (_, tile, inner), outer = tiles.shape, d_out.shape[2]
-    height, width = math.gcd(inner, _BLOCK), math.gcd(outer, _BLOCK)
-    depth = math.gcd(tile, _DEPTH_BYTES // tiles.dtype.itemsize)
+    inner, outer = tiles.shape[2], d_out.shape[2]
+    width = math.gcd(outer, _WIDEST)
+    across, down = outer // width, inner // TILE
 
-    def kernel(tiles: Ref, d_out: Ref, firsts: Ref, out: Ref) -> None:
-        columns, rows = pl.ds(pl.program_id(0) * width, width), pl.ds(pl.program_id(1) * height, height)
-        expert = pl.program_id(2)
+    def job(number: Array, tiles: Ref, d_out: Ref, firsts: Ref, out: Ref) -> _Job:
+        expert, row, column = (
+            lax.div(number, across * down),
+            lax.rem(lax.div(number, across), down),
+            lax.rem(number, across),
+        )
+        first = firsts[expert]
+        block = out.at[expert, pl.ds(row * TILE, TILE), pl.ds(column * width, width)]
+        left, right = _Operand(tiles, 0, TILE, row, first), _Operand(d_out, 0, width, column, first)
+        return _Job(left, [right], firsts[expert + 1] - first, [block])
 
-        def add(turn: Array, total: Array) -> Array:
-            return total + _dot(tiles[turn, :, rows].T, d_out[turn, :, columns])
-
-        total = jax.lax.fori_loop(firsts[expert], firsts[expert + 1], add, jnp.zeros((height, width), jnp.float32))
-        out[expert, rows, columns] = total.astype(out.dtype)
-
-    firsts = (owner < jnp.arange(experts + 1)[:, None]).sum(1) * (tile // depth)
-    inputs = tiles.reshape(-1, depth, inner), d_out.reshape(-1, depth, outer), firsts
-    return _launch(kernel, (outer // width, inner // height, experts), [(experts, inner, outer)], *inputs)[0]
+    firsts = (owner < jnp.arange(experts + 1)[:, None]).sum(1) * (TILE // _SIDE)
+    inputs = tiles.reshape(-1, inner), d_out.reshape(-1, outer), firsts
+    return _launch(job, experts * across * down, inputs, [(experts, inner, outer)])[0]
 
 
 def _swiglu_forward(tiles: Tiles, up: Array, down: Array, owner: Owners) -> tuple[Tiles, Any]:
@@ -136,7 +268,7 @@ def _swiglu_backward(saved: Any, d_out: Tiles) -> tuple[Tiles, Array, Array, Non
 
 @jax.custom_vjp
 def tiled_swiglu(tiles: Tiles, up: Array, down: Array, owner: Owners) -> Tiles:
-    """Each tile through its own expert. `owner` is sorted. On a GPU, all sizes must be multiples of 16."""
+    """Each tile through its own expert. The type is bf16, and all widths are multiples of `TILE`."""
     return _swiglu_forward(tiles, up, down, owner)[0]
 
 

@@ -5,12 +5,12 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from jaxtyping import Array
 
 from data_prep.lineage import Lineage
@@ -23,12 +23,11 @@ from vmmoe_jax.model.network import Network
 Weights = dict[str, Array]
 Shapes = dict[str, jax.ShapeDtypeStruct]
 Axes = tuple[str | None, ...]
-Module = TypeVar("Module", bound=nnx.Module)
 
 _LOOKED_UP = ("position.embedding", "segment", "remaining")
 
 
-class ModelDef(Generic[Module]):
+class ModelDef[Module: nnx.Module]:
     """The graph definition of whatever `create` makes, and each weight's shape and logical axes.
 
     `nnx.Param`s are trained, and other variables are stored too. RNG state is not: `merge` seeds it afresh.
@@ -74,7 +73,7 @@ class ModelDef(Generic[Module]):
 
     def shapes_on(self, platform: str | None = None) -> Shapes:
         """For reading the weights onto one device."""
-        sharding = SingleDeviceSharding(jax.local_devices(backend=platform)[0])
+        sharding = make_single_device_sharding(jax.local_devices(backend=platform)[0])
         return {name: like.update(sharding=sharding) for name, like in self.shapes.items()}
 
 

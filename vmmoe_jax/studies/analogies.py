@@ -54,7 +54,7 @@ def questions_of(relations: Mapping[str, Sequence[Pair]], most: int | None) -> d
             elsewhere[pair.word].append(pair.answers[0])
     questions = {}
     for code, pairs in relations.items():
-        shuffled = (pairs[index] for index in domain_rng(0, code, "questions").permutation(len(pairs)))
+        shuffled = (pairs[index] for index in domain_rng(0, code, "questions").permutation(len(pairs)).tolist())
         asked = (_question(pair, pairs, elsewhere[pair.word]) for pair in shuffled)
         if usable := [q for q in asked if q.examples and not np.isin(q.candidates, q.pair.answers).all()]:
             questions[code] = usable[:most]

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
+import re
 import timeit
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -20,7 +21,7 @@ from data_prep.errors import UserError
 from vmmoe_jax import prng
 from vmmoe_jax.config import Config, Platform
 from vmmoe_jax.heads.rank import pool_scores
-from vmmoe_jax.kernels import PLAIN_MATMUL, Placement
+from vmmoe_jax.kernels import MOSAIC_TILE, PLAIN_MATMUL, Placement
 from vmmoe_jax.kernels.attention import fused_attention, same_window
 from vmmoe_jax.kernels.dispatch import sharded_experts
 from vmmoe_jax.kernels.experts import ExpertWeights, local_experts, reference_experts
@@ -36,8 +37,8 @@ CANDIDATES: dict[Platform, dict[str, tuple[str, ...]]] = {
     "cpu": {"dispatch": ("all_gather",), "matmul": ("looped",), "attention": ("xla",)},
     "gpu": {
         "dispatch": ("ragged_all_to_all", "all_gather"),
-        "matmul": ("triton", "batched"),
-        "attention": ("triton", "cudnn", "xla"),
+        "matmul": ("mosaic", "batched"),
+        "attention": ("cudnn", "xla"),
     },
     "tpu": {
         "dispatch": ("ragged_all_to_all", "all_gather"),
@@ -52,13 +53,14 @@ _MARGIN = 1.05  # what a later candidate must win by, so that a restart seldom c
 def candidates(config: Config, mesh: Mesh | AbstractMesh, platform: Platform) -> dict[str, Sequence[str]]:
     """For each key of `mesh.*` that names a kernel: the one given, or the platform's that suit the shapes."""
     model, length = config.model, config.train.row_length
-    widths = math.gcd(model.width, model.expert_width)
+    widths, is_bf16 = math.gcd(model.width, model.expert_width), config.train.accelerator_type == "bfloat16"
+    device = mesh.abstract_mesh.abstract_device
+    is_hopper = device is not None and bool(re.search(r"H(20|[128]00)\b", device.device_kind))
     suits = {
         ("dispatch", "ragged_all_to_all"): mesh.shape["expert"] > 1 and model.layers,
-        ("matmul", "triton"): widths % 16 == 0,
+        ("matmul", "mosaic"): is_hopper and is_bf16 and widths % MOSAIC_TILE == 0,
         ("matmul", "megablox"): widths % 128 == 0 and length % 16 == 0,
-        ("attention", "triton"): model.width // model.heads >= 16 and (length % 128 == 0 or length in (16, 32, 64)),
-        ("attention", "cudnn"): config.train.precision == "bfloat16",
+        ("attention", "cudnn"): is_bf16,
     }
     return {
         key: [name for name in names if suits.get((key, name), True)] if given == "auto" else [given]
@@ -167,7 +169,7 @@ def _in_every_process(fault: str, function: Callable[..., Any], *arguments: Any)
     result, cause = None, ""
     try:
         result = function(*arguments)
-    except Exception as error:  # JAX, Triton, cuDNN and XLA each have types of their own
+    except Exception as error:  # JAX, Mosaic, cuDNN and XLA each have types of their own
         log.debug("a kernel %s", fault, exc_info=True)
         cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     if cluster.anywhere(bool(cause)):

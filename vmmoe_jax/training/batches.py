@@ -222,7 +222,7 @@ class Batches(Loader):
     ) -> Iterator[tuple[Supply, Indices]]:
         """A pool's own domains give the hard negatives. A few from the others keep the domains apart."""
         own = np.array([stream.domain % self.pools == pool for stream in self.streams])
-        shares = own / max(own.sum(), 1) + self.config.loss.other_domains / len(own)
+        shares = own / own.sum().clip(min=1) + self.config.loss.other_domains / len(own)
         each = 1 if self.buffered else max(missing // _NEGATIVE_STRETCHES, 8)
         while missing:
             counts = rng.multinomial(-(-missing // each), shares / shares.sum())

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import orbax.checkpoint as ocp
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 _KEEP: dict[str, dict[str, Any]] = {
     LATEST: {"max_to_keep": 2},
     BEST: {"max_to_keep": 1, "best_fn": operator.itemgetter("score"), "best_mode": "max"},
@@ -100,7 +99,7 @@ def read_weights(checkpoint: Path, shapes: Mapping[str, Any], facts: Mapping[str
     return migrations.read_weights(read, shapes, migrations.checkpoint_format(facts))
 
 
-def _alike(read: Callable[..., Item], path: Path, *arguments: Any) -> Item:
+def _alike[Item](read: Callable[..., Item], path: Path, *arguments: Any) -> Item:
     """What every process reads at `path`. It is `Damaged` only if it is so to all."""
 
     def outcome() -> Item | Damaged:
@@ -162,7 +161,7 @@ class Checkpoints:
                 write_atomically(found / SCORE, metrics.encode())
         return state
 
-    def _newest(self, name: str, read: Callable[[Path], Item]) -> tuple[Item | None, list[Path]]:
+    def _newest[Item](self, name: str, read: Callable[[Path], Item]) -> tuple[Item | None, list[Path]]:
         """What the newest checkpoint that is not damaged holds, and the newer ones."""
         damaged: list[Path] = []
         for step in reversed(_alike(saved_steps, self.run / name)):

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -21,8 +20,6 @@ from data_prep.errors import Transient, UserError
 from data_prep.retries import exit_status, is_transient
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 
 class Stopped(UserError):
@@ -100,7 +97,7 @@ def same_everywhere(value: object) -> bool:
     return sum(poll([code >> place & 1 == bit for place in range(64) for bit in (0, 1)])()) == 64
 
 
-def together(work: Callable[[], Result]) -> Result:
+def together[Result](work: Callable[[], Result]) -> Result:
     """Runs `work`, which holds no collective. If it fails in any process it fails in all, with one status."""
     try:
         result = work()

@@ -58,6 +58,7 @@ def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 def _load_plugin() -> None:
     """What JAX does as it starts, but for its search for a driver."""
     sys.path.append(str(FOLDER))
+    os.environ.setdefault("MOSAIC_GPU_RUNTIME_LIB_PATH", str(FOLDER / "jax_cuda13_plugin/libmosaic_gpu_runtime.so"))
     try:
         with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", TF_CPP_MIN_LOG_LEVEL="2"):
             importlib.import_module("jax_plugins.xla_cuda13").initialize()

@@ -82,7 +82,7 @@ def abstract_task(config: Config, accelerator: Accelerator, devices: int, **size
 
 def _lower(task: NextConceptTask, platform: str) -> None:
     # The program is thrown away, so it need not be one that later releases of JAX promise to read.
-    unstable = map(jax.export.DisabledSafetyCheck.custom_call, ("ragged_all_to_all", "__gpu$xla.gpu.triton"))
+    unstable = map(jax.export.DisabledSafetyCheck.custom_call, ("ragged_all_to_all", "mosaic_gpu_v2"))
     lower = jax.export.export(task.train_step, platforms=[platform], disabled_checks=list(unstable))
     with jax.sharding.use_abstract_mesh(task.mesh):
         lower(task.state_shapes, task.batch_shapes, np.uint32(0), task.schedule)

@@ -37,7 +37,7 @@ def value_and_gradients(kernel):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("kernel", ["looped", "batched", "triton", "ragged_dot", "megablox"])
+@pytest.mark.parametrize("kernel", ["looped", "batched", "ragged_dot", "megablox"])
 def test_the_fast_experts_equal_the_reference_in_value_and_gradient(kernel, routing):
     chosen = ROUTINGS[routing]
     assert_trees_close(value_and_gradients(kernel)(chosen), value_and_gradients(None)(chosen))
@@ -60,20 +60,6 @@ def test_the_compiled_products_do_not_multiply_with_the_experts():
         return jax.jit(functools.partial(local_experts, kernel="batched")).lower(*inputs).cost_analysis()["flops"]
 
     assert flops(64) < 1.5 * flops(8)
-
-
-def test_the_triton_kernels_add_up_many_blocks_and_turns():
-    shapes = [(150, 160), (150, 2), (2, 160, 192), (2, 96, 160)]
-    x, gates, up, down = (normal(*shape) / 4 for shape in shapes)
-    chosen = np.random.default_rng(0).integers(2, size=(150, 2))
-
-    def gradients(experts):
-        def loss(x, weights):
-            return (experts(x, chosen, gates, weights) * x[::-1]).sum()
-
-        return jax.jit(jax.grad(loss, (0, 1)))(x, ExpertWeights(up, down))
-
-    assert_trees_close(gradients(functools.partial(local_experts, kernel="triton")), gradients(reference_experts))
 
 
 def test_few_concepts_and_large_experts_equal_the_reference_however_they_are_routed():

@@ -1,15 +1,17 @@
-"""The check at start-up. A CPU stands for the accelerator: it interprets Triton's kernels, has no cuDNN, and like some
-TPU slices cannot compile `ragged_all_to_all`."""
+"""The check at start-up. A CPU stands for the accelerator: it has no cuDNN, and like some TPU slices cannot
+compile `ragged_all_to_all`."""
 
 import jax
 import numpy as np
 import pytest
 
 from data_prep.errors import UserError
-from tests.networks import assert_trees_close, batch, busy_weights, gradients_and_metrics, mesh, small_config
+from tests.networks import mesh, small_config
+from vmmoe_jax.config import load_config
 from vmmoe_jax.kernels import Placement
 from vmmoe_jax.training import autotune
-from vmmoe_jax.training.step import NextConceptTask
+from vmmoe_jax.training.hardware import ACCELERATORS
+from vmmoe_jax.training.plan import abstract_task
 
 SHAPES = "model.width=32", "model.expert_width=16", "model.experts=4", "train.rows=4", "train.row_length=16"
 SIZES = {"vector_width": 16, "domains": 2}
@@ -32,7 +34,7 @@ def test_a_gpus_attention_is_checked_in_bfloat16(monkeypatch):
     attention = autotune.CANDIDATES["gpu"]["attention"]
     results, _ = raced(monkeypatch, (1, 1, 1), "train.precision=bfloat16", attention=attention)
     assert "cuDNN" in results["cudnn"].fault
-    assert 0 < max(results["triton"].error, results["xla"].error) < autotune.TOLERANCE / 2
+    assert 0 < results["xla"].error < autotune.TOLERANCE / 2
 
 
 @pytest.mark.parametrize("fault", ["one row", "one gradient", "not a number"])
@@ -46,26 +48,29 @@ def test_a_wrong_kernel_is_passed_over_however_fast(fault):
         return 2 * x.at[7].set(wrong[fault])
 
     trial = autotune.Trial(x, None, kernel, lambda x, _: x + x)
-    results = autotune.race(trial, {name: Placement(name) for name in ("triton", "looped")})
-    assert "is wrong" in results["triton"].fault and results["looped"].seconds < results["triton"].seconds
+    results = autotune.race(trial, {name: Placement(name) for name in ("mosaic", "looped")})
+    assert "is wrong" in results["mosaic"].fault and results["looped"].seconds < results["mosaic"].seconds
 
 
-@pytest.mark.parametrize(("seconds", "taken"), [(1.02, "triton"), (2.0, "looped")])
+@pytest.mark.parametrize(("seconds", "taken"), [(1.02, "batched"), (2.0, "looped")])
 def test_the_faster_kernel_is_taken_but_not_for_a_hair(monkeypatch, seconds, taken):
     monkeypatch.setattr(autotune, "matmul_trial", lambda *_: None)
-    monkeypatch.setattr(autotune, "race", lambda *_: {"triton": autotune.Result(seconds), "looped": autotune.Result(1)})
-    assert raced(monkeypatch, (1, 1, 1), matmul=("triton", "looped"))[1].matmul == taken
-
-
-def test_a_gpus_kernels_give_the_plain_models_loss_and_gradients_on_a_mesh():
-    config = small_config(*SHAPES, "model.layers=1", "model.reranker=false", "model.sample_head=false")
-    concepts = np.random.default_rng(0).normal(size=(400, 16)).astype(np.float16)
-    rows = batch([[(0, 9), (20, 5)], [(40, 16)], [(60, 3)], [(80, 6), (90, 10)]], length=16, concepts=concepts)
-    pools = {"negatives": concepts[-128:].reshape(2, 64, 16), "negative_hash": np.uint32(np.r_[272:400].reshape(2, 64))}
-    rows, two = rows._replace(pool=np.int32([1, 0, 0, 1]), **pools), mesh((2, 1, 1))
-    fused, plain = (
-        gradients_and_metrics(task)(busy_weights(task.state_shapes.weights), rows)
-        for placement in (Placement("triton", "triton", mesh=two), Placement("batched", mesh=two))
-        for task in [NextConceptTask(config, two, placement, **SIZES)]
+    monkeypatch.setattr(
+        autotune, "race", lambda *_: {"batched": autotune.Result(seconds), "looped": autotune.Result(1)}
     )
-    assert_trees_close(fused, plain)
+    assert raced(monkeypatch, (1, 1, 1), matmul=("batched", "looped"))[1].matmul == taken
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "kernel"),
+    [
+        ("h100", "train.seed=0", "mosaic"),
+        ("h200", "train.seed=0", "mosaic"),
+        ("a100", "train.seed=0", "batched"),
+        ("h100", "train.precision=float32", "batched"),
+        ("h100", "model.expert_width=192", "batched"),
+    ],
+)
+def test_mosaic_is_a_candidate_only_where_it_can_run(target, change, kernel):
+    task = abstract_task(load_config("gpu", ["model.layers=0", change]), ACCELERATORS[target], 1, **SIZES)
+    assert task.model_def.placement.matmul == kernel

@@ -4,7 +4,8 @@ import pytest
 
 from vmmoe_jax.training.hlo import work
 
-SMALL = ["tiny", "--width", 64, "train.precision=bfloat16"]
+TILED = "model.width=128", "model.expert_width=128", "train.row_length=128", "loss.negatives=128"
+SMALL = ["tiny", "--width", 128, "train.precision=bfloat16", *TILED]
 
 
 @pytest.mark.gpu_compiler
@@ -12,8 +13,8 @@ def test_every_head_mixer_and_kernel_compiles_for_one_h100(vmmoe, tmp_path):
     parts = "model.layers=2", "model.mixers=[attention,mamba]", "loss.rerank_stride=2", "loss.sample_stride=2"
     result = vmmoe("plan", *SMALL, *parts, "--domains", 2, "--target", "h100-1", "--compile", "--hlo", tmp_path / "hlo")
     hlo, compiled = (tmp_path / "hlo").read_text(), result["compiled"]
-    # Six in each layer's experts, three for attention, and five for the negatives.
-    assert hlo.count('custom_call_target="__gpu$xla.gpu.triton"') == 2 * 6 + 3 + 5
+    # Six in each layer's experts, and five for the negatives.
+    assert hlo.count('custom_call_target="mosaic_gpu_v2"') == 2 * 6 + 5
     assert compiled["traffic_bytes"] > compiled["memory_bytes"] > result["checkpoint_bytes"]
     assert compiled["kernels"] > 100 and not compiled["sent_bytes"]
     assert result["limited_by"] == "memory" and result["fits"]
@@ -21,7 +22,7 @@ def test_every_head_mixer_and_kernel_compiles_for_one_h100(vmmoe, tmp_path):
 
 @pytest.mark.gpu_compiler
 def test_sharded_experts_compile_for_eight_and_send_about_what_was_estimated(vmmoe, tmp_path):
-    lean = "model.rank_head=false", "model.sample_head=false", "model.copy_path=false", "train.rows=256"
+    lean = "model.rank_head=false", "model.sample_head=false", "model.copy_path=false", "train.rows=64"
     mesh = "mesh.expert=4", "mesh.fsdp=2", "--target", "h100-8"
     result = vmmoe("plan", *SMALL, *lean, *mesh, "--compile", "--hlo", tmp_path / "hlo")
     assert "ragged-all-to-all" in (tmp_path / "hlo").read_text()

@@ -125,7 +125,7 @@ def in_two_processes(monkeypatch, work):
         ((HANDLER, "restore", NEWEST, ABSENT, [0]), "step 2"),
         ((HANDLER, "restore", NEWEST, tensorstore_error()), "status 75"),
         ((HANDLER, "restore", NEWEST, tensorstore_error(errno.EACCES)), "status 2"),
-        ((os, "listdir", "checkpoints", os_error(errno.ENOENT)), "status 75"),
+        ((os, "scandir", "checkpoints", os_error(errno.ENOENT)), "status 75"),
         ((os, "stat", f"{NEWEST}/facts", os_error(errno.ENOENT)), "status 75"),
     ],
     ids=["one unexplained failure", "EIO", "forbidden", "a stale listing", "facts that it alone cannot see"],
