@@ -1,5 +1,5 @@
 # vmmoe train cpu --data DATA --out RUN
-# About two minutes on two cores, for some hundreds of thousands of concepts. Its scores: docs/results.md.
+# A few minutes on two cores, for some hundreds of thousands of concepts. Its scores: docs/results.md.
 model: {width: 256, layers: 2, heads: 4, experts: 8, expert_width: 128}
 loss: {negatives: 512, pool_offset: 3.5, rerank_stride: 4}
 train:

@@ -1,11 +1,8 @@
 """Concepts to vectors, with any sentence-transformers model."""
 
-import hashlib
-import json
 import logging
 import os
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,7 +17,7 @@ from jaxtyping import Float32, Int
 from data_prep import cpu
 from data_prep.errors import UserError, needs_extra
 from data_prep.files import user_cache, write_atomically
-from data_prep.space import Space, TokenCounter
+from data_prep.space import Space, TokenCounter, revision_of
 from data_prep.token_states import PADDING, Texts
 from data_prep.tokenizer import SentenceTokenizer, WeightlessModel, lengths_of
 
@@ -176,11 +173,8 @@ def _bears_bfloat16(model: SentenceTransformer) -> bool:
 
 
 def _revision(model: SentenceTransformer, prompt: str | None) -> str:
-    """Weights count as a set, without their names, since libraries rename them and tie or untie them."""
-    weights = _used_weights(model).values()
-    checksums = {(weight.numel(), zlib.crc32(weight.detach().float().contiguous().numpy())) for weight in weights}
-    content = [sorted(checksums), sorted(model.tokenizer.get_vocab().items()), prompt]
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+    weights = (weight.detach().float().contiguous().numpy() for weight in _used_weights(model).values())
+    return revision_of(weights, model.tokenizer.get_vocab(), prompt)
 
 
 def _used_weights(network: torch.nn.Module) -> dict[str, torch.nn.Parameter]:

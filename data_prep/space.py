@@ -1,6 +1,9 @@
 """What a vector means, and the contract of whatever makes vectors."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Protocol, runtime_checkable
 
@@ -93,3 +96,10 @@ class Reloadable(Protocol):
 
     gpus: int  # how many it sees
     reload: Callable[[], Encoder]  # is pickled, and called in a new process that sees one of them
+
+
+def revision_of(weights: Iterable[Float32[np.ndarray, "..."]], vocab: Mapping[str, int], prompt: str | None) -> str:
+    """Weights count as a set, without their names, since libraries rename them and tie or untie them."""
+    checksums = {(weight.size, zlib.crc32(weight.data)) for weight in weights}
+    content = [sorted(checksums), sorted(vocab.items()), prompt]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]

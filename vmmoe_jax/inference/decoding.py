@@ -12,6 +12,7 @@ from data_prep.errors import UserError
 from vmmoe_jax.inference.predictor import Predictor, Queries, bucket, scoring_head
 from vmmoe_jax.model.inputs import WITH_ENDING, Inputs
 from vmmoe_jax.model.network import Network, NetworkCache
+from vmmoe_jax.training.cpu_compiler import FEW_ROWS
 
 Concepts = Float32[np.ndarray, "rows width"]
 Sequences = Float32[np.ndarray, "rows n width"]
@@ -67,7 +68,8 @@ def decode_step(predictor: Predictor, cache: Cache, x: Sequences) -> tuple[Cache
         roles[:, max(len(front) - start, 0) :] = cache.roles[:, dropped + max(start - len(front), 0) : read]
     x, roles = np.pad(x, (*padding, (0, 0))), np.pad(roles, padding)
     facts = np.array([start, count, cache.domain, cache.length - dropped if front else 0], np.int32)
-    network, prediction = predictor.run(_extend, network, x, roles, facts, capacity, static_argnums=5, donate_argnums=1)
+    options: dict[str, Any] = {"static_argnums": 5, "donate_argnums": 1, "compiler_options": FEW_ROWS}
+    network, prediction = predictor.run(_extend, network, x, roles, facts, capacity, **options)
     return cache._replace(dropped=dropped, window=window, network=network), prediction
 
 

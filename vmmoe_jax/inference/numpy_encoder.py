@@ -3,9 +3,7 @@
 It takes only models whose every setting it knows, and whose weights and vocabulary have the space's revision.
 """
 
-import hashlib
 import json
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ import scipy.special
 from jaxtyping import Float32, Int
 
 from data_prep.errors import UserError, needs_extra
-from data_prep.space import Space
+from data_prep.space import Space, revision_of
 from vmmoe_jax.metrics import unit
 
 with needs_extra("prep"):
@@ -57,10 +55,7 @@ class NumpyEncoder:
                 stored |= safetensors.numpy.load_file(folder / module["path"] / "model.safetensors")
         used = (name for name in stored if stored[name].dtype.kind == "f" and not name.startswith("pooler."))
         self._weights = {name: stored[name].astype(np.float32, copy=False) for name in used}
-        # The digest that `data_prep.encoder` takes, with no prompt.
-        checksums = {(weight.size, zlib.crc32(weight.data)) for weight in self._weights.values()}
-        content = [sorted(checksums), sorted(self._tokenizer.get_vocab().items()), None]
-        if hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16] != space.revision:
+        if revision_of(self._weights.values(), self._tokenizer.get_vocab(), None) != space.revision:
             raise ValueError("it is not the space's encoder")
         self.encode(["A probe."])  # fails if the weights go by other names
 

@@ -76,7 +76,7 @@ class Predictor:
                 return function(self.model_def.merge(weights), *rest)
 
             merged.__name__ = function.__name__  # for profiles and the compilation cache
-            options.setdefault("compiler_options", self._compiler_options)
+            options["compiler_options"] = self._compiler_options | options.get("compiler_options", {})
             self._compiled[function] = jax.jit(merged, **options)
         return self._compiled[function](self.weights, *arguments)
 

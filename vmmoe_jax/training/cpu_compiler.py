@@ -1,8 +1,10 @@
-"""How hard XLA's CPU compiler works. For a small model, compiling a program takes as long as hundreds of its calls."""
+"""Options for XLA's CPU compiler. For a small model, compiling a program takes as long as hundreds of its calls."""
 
 from typing import Any
 
 _SMALL = 50_000_000  # parameters
+# For products of a few rows, as in a step of decoding. YNNPACK, the default, then walks each matrix column by column.
+FEW_ROWS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def cpu_options(platform: str, parameters: int, *, brief: bool) -> dict[str, Any]:
