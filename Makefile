@@ -2,7 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-compile lint
+.PHONY: install demo test test-slow test-compile lint
 
 install: $(INSTALLED)
 
@@ -16,7 +16,10 @@ demo: install
 	$(BIN)/vmmoe demo
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'not gpu_compiler'
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'not gpu_compiler and not slow'
+
+test-slow: install
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m slow
 
 test-compile: install
 	$(BIN)/pytest --quiet --numprocesses 2 -m gpu_compiler tests/vmmoe_jax/training/test_compile.py

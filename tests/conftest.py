@@ -11,7 +11,7 @@ import pytest
 
 # Test programs are tiny, so compiling them is most of the cost. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-os.environ["JAX_PLATFORMS"] = os.environ.get("VMMOE_TEST_PLATFORMS", "cpu")
+os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 import jax

@@ -95,6 +95,7 @@ def test_read_gives_each_layers_states_and_routing_past_the_window(model):
     np.testing.assert_allclose(scale, np.broadcast_to(scale[0], scale.shape), rtol=1e-2)  # the final norm's
 
 
+@pytest.mark.slow
 def test_scanned_layers_and_muon_learn_and_the_model_exports_and_fine_tunes_unscanned(walks, tmp_path):
     settings = [*LEAN, "model.layers=2", "model.rank_head=false", "train.rows=8"]
     log, how = [], ["train.optimizer=muon", "train.scan_layers=true", "mesh.fsdp=2", "train.learning_rate=0.01"]

@@ -26,6 +26,8 @@ from tests.vmmoe_jax.evaluation.fakes import ChosenSplits, FakeModel, copy_last,
 from vmmoe_jax import prng, registry
 from vmmoe_jax.config import load_config
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 EXAMPLES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", PAGE, re.DOTALL))
 PARTS = "my_head", "my_router", "my_optimizer"

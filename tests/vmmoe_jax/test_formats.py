@@ -25,6 +25,8 @@ from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.inference.encoders import load_encoder
 from vmmoe_jax.training.run import Run
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = "model.width=8", "model.expert_width=4", "model.max_window=32"
 SETTINGS_2 = """model.sample_width=8 model.layers=2 model.mixers=[mamba,attention] model.state_width=4 model.router=xmoe
 model.shared_expert=true train.dropout=0 train.clip=1e9 train.learning_rate=0.02"""

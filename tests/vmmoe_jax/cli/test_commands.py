@@ -49,6 +49,7 @@ def test_text_goes_in_and_a_bundle_that_continues_text_comes_out(vmmoe, tmp_path
         vmmoe_jax.load(bundle).encode(["the cat " * 40])
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_the_table_continuations_and_next_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "ENCODER", str(build_gtr(tmp_path / "gtr", width=16)))
     monkeypatch.setattr(demo, "CONCEPTS", 3000)

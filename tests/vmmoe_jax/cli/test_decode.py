@@ -79,6 +79,7 @@ def test_written_text_is_encoded_again_and_the_decoders_path_is_not_published(vm
     assert (result["text"]["rouge_l"], result["text"]["round_trip_cosine"]) == pytest.approx((100, 1), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_real_run_is_saved_and_reported_without_torch(trained_run, walks, tmp_path):
     program = """import sys; from vmmoe_jax.cli import main
 assert main() == 0 and not {"torch", "sacrebleu"} & sys.modules.keys()"""

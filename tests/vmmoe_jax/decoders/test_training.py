@@ -19,6 +19,8 @@ from vmmoe_jax.decoders.learner import Learner
 from vmmoe_jax.decoders.options import DecodeOptions
 from vmmoe_jax.decoders.trained import DecoderRecord, read_weights, restore
 
+pytestmark = pytest.mark.slow
+
 CHOICES = [WORDS.split()[start : start + 3] for start in range(2, 17, 3)]
 
 

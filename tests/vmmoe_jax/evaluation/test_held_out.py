@@ -60,6 +60,7 @@ def words(data, starts, lengths):
 
 
 @pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.slow
 def test_no_sequence_of_prepare_train_init_and_evaluate_scores_a_trained_on_document(
     train, tmp_path, monkeypatch, seed
 ):

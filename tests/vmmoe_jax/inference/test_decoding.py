@@ -43,6 +43,7 @@ def test_what_follows_a_prompt_is_read_back_as_a_response_past_the_window_too(hy
     assert not np.allclose(generated, hybrid.predict(whole)[2:-1], atol=0.01)
 
 
+@pytest.mark.slow
 def test_decode_step_takes_concepts_in_any_portions_and_refuses_more_than_its_cache_was_made_for(hybrid):
     cache, afresh = hybrid.init_cache(48), hybrid.predict(X[:48])
     for start, stop in pairwise([0, 3, 4, 29, 32, 48]):

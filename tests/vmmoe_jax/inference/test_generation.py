@@ -10,6 +10,8 @@ from vmmoe_jax.evaluation.generation import GenerationEvaluator
 from vmmoe_jax.evaluation.held_out import HeldOut
 from vmmoe_jax.metrics import cosine
 
+pytestmark = pytest.mark.slow
+
 PLACES = np.eye(16, dtype=np.float32)
 OPENING, SIDES = PLACES[:4], PLACES[4:].reshape(2, 6, 16)
 

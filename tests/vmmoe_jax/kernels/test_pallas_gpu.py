@@ -16,7 +16,7 @@ from vmmoe_jax.training.autotune import worst_error
 
 @pytest.fixture(autouse=True)
 def simulated():
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams() if jax.default_backend() == "cpu" else None):
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield
 
 

@@ -68,6 +68,7 @@ def sigterm_after(function):
     return lambda *args: function(*args) or signal.raise_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_kill_during_a_save_a_flipped_bit_and_two_changes_of_topology(vmmoe, walks, start, tmp_path):
     run, alone = tmp_path / "run", ["train", "tiny", "--data", walks.path, *SETTINGS, *SMOOTH, "--out"]
     leader, peer = start(run, 2, *SMOOTH, "mesh.expert=2")
@@ -95,6 +96,7 @@ def test_a_run_survives_a_kill_during_a_save_a_flipped_bit_and_two_changes_of_to
     assert logs[0][-1]["loss"] == pytest.approx(logs[1][-1]["loss"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(start, trained_run, tmp_path):
     run = shutil.copytree(trained_run, tmp_path / "run")
     before = contents(run / "checkpoints")

@@ -23,6 +23,7 @@ def run(trained_run, tmp_path):
     return shutil.copytree(trained_run, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits_without_torch_or_tensorflow(walks, tmp_path):
     program = """import sys; from vmmoe_jax.cli import main; status = main()
 assert not {"torch", "tensorflow"} & sys.modules.keys(); sys.exit(status)"""
@@ -40,6 +41,7 @@ assert not {"torch", "tensorflow"} & sys.modules.keys(); sys.exit(status)"""
     assert results(tmp_path / "killed") == results(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_the_model_learns_a_sequence_that_no_baseline_can(vmmoe, tmp_path):
     # Each symbol is the sum of the last two, modulo 7. The sum is no linear function of their vectors.
     rng = np.random.default_rng(0)
@@ -162,6 +164,7 @@ def test_an_accelerator_preset_does_not_fall_back_to_the_cpu(vmmoe, walks, tmp_p
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_weights_and_normaliser_and_adds_new_tags(vmmoe, trained_run, tmp_path):
     documents = list(np.random.default_rng(5).normal(size=(40, 4, 16)) + 9)
     data = write_dataset(tmp_path / "data", {"new": documents, "b": documents[::-1]}).path
@@ -178,6 +181,7 @@ def test_a_bucket_is_not_mistaken_for_a_local_folder(vmmoe, walks, tmp_path, mon
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_checkpoints_can_be_timed_and_steps_profiled(vmmoe, walks, run):
     settings = ["train.steps=44", "train.checkpoint_minutes=1e-9", "--profile"]
     vmmoe("train", "tiny", "--data", walks.path, "--out", run, *settings)

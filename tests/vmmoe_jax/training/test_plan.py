@@ -10,6 +10,7 @@ TARGETS = {"gpu": "h100-1"} | {name: name.removeprefix("tpu-") for name in prese
 
 
 @pytest.mark.parametrize(("preset", "target"), TARGETS.items())
+@pytest.mark.slow
 def test_each_accelerator_preset_lowers_for_its_target_and_fits(vmmoe, preset, target):
     heads = () if target == "v6e-256" else LEAN  # every pod has the same, and a GPU's are compiled
     result = vmmoe("plan", preset, "--target", target, *heads)
@@ -40,6 +41,7 @@ def test_a_mesh_that_cannot_work_is_refused(vmmoe, words, cause):
     assert cause in vmmoe("plan", "tiny", *words.split(), fails=True)
 
 
+@pytest.mark.slow
 def test_the_memory_estimate_is_near_what_the_compiler_allots():
     config = load_config("cpu", ["model.layers=1", "train.rows=32", "mesh.fsdp=2"])
     task = task_on(config, (4, 2, 1), vector_width=64, domains=1)

@@ -13,6 +13,8 @@ from vmmoe_jax.metrics import computed, cosine
 from vmmoe_jax.model.network import normaliser_weights
 from vmmoe_jax.training.batches import Batches
 
+pytestmark = pytest.mark.slow
+
 PLAIN = (
     "model.copy_path=false model.rank_head=false model.sample_head=false model.endings=false train.tag_dropout=1 "
     "train.dropout=0 train.steps=300 train.row_length=16 train.learning_rate=1e-2 loss.squared=1"

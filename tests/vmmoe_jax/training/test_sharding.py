@@ -8,6 +8,8 @@ import pytest
 
 from tests.networks import LEAN, assert_trees_close, batch, busy_weights, gradients_and_metrics, small_config, task_on
 
+pytestmark = pytest.mark.slow
+
 CONFIG = small_config("model.layers=1", "model.top_k=1", *LEAN)
 OTHER_PARTS = "model.mixers=[mamba]", "model.router=xmoe", "model.shared_expert=true", "train.expert_dropout=0.25"
 BATCH = batch([[(20 * row, 3 + row), (200 + 9 * row, 5)] for row in range(8)], length=16)

@@ -58,6 +58,7 @@ def test_weight_decay_takes_matrices_and_spares_stacked_norms(optimizer):
     assert not np.any(updates["blocks.0.moe_norm.scale"]) and not np.any(updates["final_norm.scale"])
 
 
+@pytest.mark.slow
 def test_a_step_with_bf16_products_has_nearly_the_float32_gradients_on_two_devices(monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_SMALLEST", 0)
     monkeypatch.setattr(cpu_matmul, "_NARROWEST", 12)
