@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.networks import assert_trees_close
-from vmmoe_jax.kernels.cpu_matmul import COMPILER_OPTIONS, has_bf16, with_cpu_products
+from vmmoe_jax.kernels.cpu_matmul import COMPILER_OPTIONS, with_cpu_products
 
 
 def normal(*shape):
@@ -56,7 +56,6 @@ def test_a_product_that_asks_for_a_precision_keeps_it():
     assert_trees_close(mixed(function)(*operands), jax.jit(function)(*operands), tolerance=1e-5)
 
 
-@pytest.mark.skipif(not has_bf16(), reason="this CPU has no bf16 instructions")
 def test_the_compiler_keeps_bf16_operands_in_all_three_passes():
     program = mixed(both_passes(jnp.matmul)).lower(normal(256, 96), normal(96, 128)).compile().as_text()
     types = dict(re.findall(r"(%\S+) = (\w+)\[", program))
